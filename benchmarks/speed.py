@@ -1,0 +1,206 @@
+"""Speed against peers. See docs/benchmarks.md for set-up and current figures."""
+
+import argparse
+
+from harness import HERE, Harness, geometric_mean, print_table, ratio
+
+DENSE_PEERS = ("gpjax", "geometric")
+
+
+def compare(title, cases, measure, ours):
+    """Time, speed-up and memory of ``measure(side, *case)`` on each case."""
+    rows = []
+    for case in cases:
+        mine, gpjax, geometric = (measure(side, *case) for side in (ours, *DENSE_PEERS))
+        nan = float("nan")
+        rows.append(
+            [
+                f"`{case[0]}`, {case[1]:.0%}",
+                mine.get("seconds"),
+                ratio(gpjax, mine),
+                ratio(geometric, mine),
+                ratio(mine, gpjax, "gigabytes"),
+                mine.get("evidence", nan) - gpjax.get("evidence", nan),
+            ]
+        )
+    means = [geometric_mean([row[i] for row in rows]) for i in (2, 3, 4)]
+    header = ["graph, observed", "ours (s)", "× GPJax", "× GeometricKernels"]
+    header += ["memory ÷ GPJax", "evidence − GPJax"]
+    print_table(title, header, [*rows, ["geometric mean", None, *means, None]])
+
+
+def dropin(run):
+    real = [(name, 0.25) for name in ("minnesota", "cora", "us_counties")]
+    for fitter in ("scipy", "adam"):
+
+        def measure(side, *case, fitter=fitter):
+            return run("workflow", side, *case, fitter=fitter)
+
+        cases = [("grid-2500", 0.25), ("grid-4900", 0.1), *real]
+        compare(f"Drop-in kernel, {fitter}", cases, measure, "dropin")
+        compare(f"40 vertices, {fitter}", [("barbell-40", 0.5)], measure, "dropin")
+
+
+def combinations(run):
+    time = {
+        name: run("combination", "ours", "grid-2500", 0.25, operation=name).get(
+            "seconds", float("nan")
+        )
+        for name in ("graph", "rbf", "sum", "product")
+    }
+    parts = time["graph"] + time["rbf"]
+    rows = [[name, 1e3 * time[name], time[name] / parts] for name in ("sum", "product")]
+    print_table("Combined Gram matrices", ["kernel", "ms", "÷ its parts"], rows)
+
+
+def aggregation(run):
+    rows = []
+    for values in ("edges", "vertices"):
+        for dtype in ("float64", "float32"):
+            ours, torch = (
+                run("aggregation", side, "road_ny", 0.1, 20, values=values, dtype=dtype)
+                for side in ("ours", "torch")
+            )
+            speedups = [ratio(torch, ours), ratio(torch, ours, "first")]
+            rows.append([values, dtype, 1e3 * ours.get("seconds", 0), *speedups])
+    header = ["values on", "dtype", "ours (ms)", "× PyTorch", "× PyTorch, first call"]
+    print_table("Aggregation", header, rows)
+
+
+def evaluation(run):
+    rows = []
+    for share in (0.25, 0.5, 0.9, 1.0):
+        ours = run("evaluation", "ours", "grid-2500", share, repeats=50)
+        gpjax, geometric = (
+            run("evaluation", side, "grid-2500", share, repeats=5)
+            for side in DENSE_PEERS
+        )
+        speedups = [ratio(gpjax, ours), ratio(geometric, ours)]
+        milliseconds = 1e3 * ours.get("seconds", 0)
+        early = ratio(gpjax, ours, "early")
+        rows.append([f"{share:.0%}", milliseconds, *speedups, early])
+    header = ["observed", "ours (ms)", "× GPJax", "× GeometricKernels"]
+    print_table("Evidence and gradient", [*header, "× GPJax, first five"], rows)
+
+
+def graph_prior(run):
+    names = ("pems", "minnesota", "us_counties", "grid-1600", "smallworld-2000")
+    cases = [(name, share) for name in names for share in (0.25, 0.9)]
+    compare("GraphPrior", cases, lambda *a: run("workflow", *a, fitter="scipy"), "ours")
+
+
+def figures(label, result, ours):
+    values = [result.get(key) for key in ("seconds", "gigabytes", "rmse", "coverage")]
+    return [label, *values, ratio(result, ours)]
+
+
+FIGURES = ["task, method", "seconds", "GB", "RMSE", "95% coverage", "÷ our time"]
+TRUNCATED = {"eigenpairs": 500}
+
+
+def truncated_peer(run):
+    """GeometricKernels on road_ny; its construction time is the eigensolver's."""
+    return run("workflow", "geometric", "road_ny", 500, 20, predict=1000, **TRUNCATED)
+
+
+def truncation(run):
+    ours = run("eigendecomposition", "ours", "road_ny", 500, 20, **TRUNCATED)
+    peer = truncated_peer(run)
+    peer = {"seconds": peer.get("construction", 0), "gigabytes": peer.get("gigabytes")}
+    rows = [figures("ours", ours, ours), figures("GeometricKernels", peer, ours)]
+    print_table("500 eigenpairs of road_ny", FIGURES, rows)
+
+
+def precision(run):
+    rows = []
+    for name in ("road_ny", "us_counties"):
+        task = (name, 0.1, 20)
+        ours = run("workflow", "ours", *task, smoothness=2)
+        walks = run("random_walk_workflow", "fast_graph_gp", *task)
+        cut = run("truncated_workflow", "geometric", *task)
+        for label, result in [
+            ("ours", ours),
+            ("GeometricKernels", cut),
+            ("fast-graph-gp", walks),
+        ]:
+            rows.append(figures(f"`{name}`, {label}", result, ours))
+    for name in ("road_florida", "pubmed", "facebook_pages", "mesh_copter2"):
+        nu = 2 if name == "road_florida" else 1
+        ours = run("workflow", "ours", name, 0.1, 20, smoothness=nu, solver="precision")
+        rows.append(figures(f"`{name}`, ours, smoothness {nu}", ours, ours))
+    print_table("Precision solver", FIGURES, rows)
+
+    task = ("road_florida", 0.1, 20)
+    ours = run("workflow", "ours", *task, smoothness=2, solver="precision")
+    unit = run("refactorisation", "ours", *task)
+    row = [unit.get("seconds"), ratio(ours, unit), ours.get("lengthscale")]
+    header = ["one refactorisation (s)", "whole run ÷ that", "lengthscale", "noise"]
+    print_table("road_florida", header, [[*row, ours.get("noise")]])
+
+
+def resolvent(run):
+    pubmed, road = (
+        run("workflow", "ours", name, 500, 20, predict=1000)
+        for name in ("pubmed", "road_ny")
+    )
+    dense = run("eigendecomposition", "scipy", "pubmed", 500, 20)
+    rows = [
+        figures("`pubmed`, ours", pubmed, pubmed),
+        figures("`pubmed`, SciPy's eigendecomposition alone", dense, pubmed),
+        figures("`road_ny`, ours", road, road),
+        figures("`road_ny`, GeometricKernels", truncated_peer(run), road),
+    ]
+    print_table("Resolvent basis", FIGURES, rows)
+
+
+def scaling(run):
+    import matplotlib.pyplot as plt
+
+    sizes = [side**2 for side in (32, 50, 100, 200, 316, 1000)]
+    sides = {
+        "gpjax_graph": ("workflow", "ours", sizes, {"smoothness": 2}),
+        "GPJax": ("workflow", "gpjax", [1024, 2500, 4900], {"smoothness": 2}),
+        "GeometricKernels, 500 eigenpairs": (
+            "truncated_workflow",
+            "geometric",
+            sizes[:5],
+            {},
+        ),
+        "fast-graph-gp": ("random_walk_workflow", "fast_graph_gp", sizes[:5], {}),
+    }
+    figure, axes = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
+    for label, (program, side, reach, options) in sides.items():
+        results = [run(program, side, f"grid-{n}", 0.1, 20, **options) for n in reach]
+        for ax, key in zip(axes, ("seconds", "gigabytes"), strict=True):
+            ax.loglog(reach, [r.get(key) for r in results], "o-", label=label)
+            ax.set(xlabel="vertices", ylabel=key)
+    figure.legend(
+        *axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4
+    )
+    (HERE.parent / "docs").mkdir(exist_ok=True)
+    figure.savefig(HERE.parent / "docs" / "scaling.png", dpi=110)
+
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        dropin,
+        combinations,
+        aggregation,
+        evaluation,
+        graph_prior,
+        truncation,
+        precision,
+        resolvent,
+        scaling,
+    )
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="+", choices=SUITES)
+    parser.add_argument("--resume", action="store_true", help="keep finished rows")
+    parser.add_argument("--only", nargs="+", help="run only these sides")
+    arguments = parser.parse_args()
+    for name in arguments.suites:
+        SUITES[name](Harness(arguments.resume, arguments.only))

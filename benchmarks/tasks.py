@@ -1,0 +1,87 @@
+"""Regression tasks: a graph, noisy values on some vertices, and the truth."""
+
+import os
+from pathlib import Path
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+import scipy.sparse as sp
+from scipy.sparse.linalg import splu
+from scipy.spatial import KDTree
+
+MEASURED_SIGNALS = {"pems": "speed", "us_counties": "unemployment"}
+
+
+def read_table(graph, table):
+    """One CSV table of a public graph under $GPJAX_GRAPH_DATA."""
+    folder = Path(os.environ["GPJAX_GRAPH_DATA"]) / graph
+    return pd.read_csv(next(folder.glob(f"{table}.csv*")))
+
+
+def generated_edges(family, size):
+    rng = np.random.default_rng(0)
+    if family == "grid":
+        ids = np.arange(size).reshape(round(size**0.5), -1)
+        across = np.c_[ids[:, :-1].ravel(), ids[:, 1:].ravel()]
+        return np.r_[across, np.c_[ids[:-1].ravel(), ids[1:].ravel()]]
+    if family == "tree":
+        return np.c_[rng.integers(np.arange(1, size)), np.arange(1, size)]
+    if family == "knn":
+        points = rng.random((size, 2))
+        nearest = KDTree(points).query(points, 6)[1][:, 1:]
+        pairs = np.c_[np.repeat(np.arange(size), 5), nearest.ravel()]
+        return np.unique(np.sort(pairs), axis=0)
+    makers = {
+        "barbell": lambda: nx.barbell_graph(size // 2, 0),
+        "attachment": lambda: nx.barabasi_albert_graph(size, 2, seed=0),
+        "smallworld": lambda: nx.watts_strogatz_graph(size, 6, 0.02, seed=0),
+    }
+    return np.array(makers[family]().edges)
+
+
+def edge_table(name):
+    """(source, target, weight, size) of a public graph or of ``family-size``."""
+    if "-" in name:
+        family, size = name.split("-")
+        edges = generated_edges(family, int(size))
+        return edges[:, 0], edges[:, 1], np.ones(len(edges)), int(size)
+    edges = read_table(name, "edges")
+    weight = edges.get("weight", np.ones(len(edges)))
+    size = len(read_table(name, "vertices"))
+    return edges.source.to_numpy(), edges.target.to_numpy(), np.asarray(weight), size
+
+
+def matern_draw(source, target, weight, size, lengthscale, rng):
+    """A draw with smoothness 2, scaled to unit mean square."""
+    adjacency = sp.coo_array((weight, (source, target)), shape=(size, size))
+    shift = 4 / lengthscale**2 * sp.eye_array(size)
+    root = (sp.csgraph.laplacian(adjacency + adjacency.T) + shift).tocsc()
+    options = {"SymmetricMode": True}
+    factor = splu(root, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options=options)
+    signal = factor.solve(rng.standard_normal(size))
+    return signal / np.sqrt(np.mean(signal**2))
+
+
+def make_task(name, observed, lengthscale):
+    """``observed`` is a share of the usable vertices, or a count if above 1."""
+    rng = np.random.default_rng(1)
+    source, target, weight, size = edge_table(name)
+    if name in MEASURED_SIGNALS:
+        values = read_table(name, "vertices")[MEASURED_SIGNALS[name]].to_numpy()
+        truth = y = (values - np.nanmean(values)) / np.nanstd(values)
+    else:
+        truth = matern_draw(source, target, weight, size, lengthscale, rng)
+        y = truth + 0.1 * rng.standard_normal(size)
+    usable = rng.permutation(np.flatnonzero(np.isfinite(y)))
+    count = observed if observed > 1 else round(observed * len(usable))
+    return {
+        "source": source,
+        "target": target,
+        "weight": weight,
+        "size": size,
+        "train": usable[:count],
+        "test": usable[count:],
+        "y": y,
+        "truth": truth,
+    }

@@ -1,0 +1,200 @@
+"""What the regressor and the classifier share: labels in, a fitted posterior out."""
+
+import functools
+import numbers
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import gpjax as gpx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from gpjax_graph.aggregation import aggregate_features
+from gpjax_graph.checks import check_count, check_option, listing
+from gpjax_graph.estimators import search
+from gpjax_graph.graph import Graph, as_graph, in_vertex_order
+from gpjax_graph.laplacian import as_laplacian
+from gpjax_graph.typing import Array, Host
+
+P, R = ParamSpec("P"), TypeVar("R")
+
+
+def in_64_bit(method: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(method)
+    def scoped(*arguments: P.args, **keywords: P.kwargs) -> R:
+        with jax.enable_x64(True):
+            return method(*arguments, **keywords)
+
+    return scoped
+
+
+class GraphGP(BaseEstimator):
+    """A Matérn graph GP whose hyperparameters maximise the evidence.
+
+    Args:
+        graph: A ``Graph``, or a networkx graph with any labels.
+        features: An (N, F) table with a row per vertex. It is averaged over
+            neighbours and enters through a linear kernel.
+        hops: How many times the features are averaged.
+        normalise: ``"mean"``, ``"vertex"``, or ``"auto"`` to choose by evidence.
+        smoothness: A fixed number, or ``"auto"`` to fit it.
+        solver: ``"auto"``, ``"spectral"`` or ``"precision"``.
+        max_iter: The most L-BFGS iterations per candidate model.
+    """
+
+    def __init__(
+        self,
+        graph: Any,
+        *,
+        features: Any = None,
+        hops: Any = 2,
+        normalise: Any = "auto",
+        smoothness: Any = "auto",
+        solver: Any = "auto",
+        max_iter: Any = 200,
+    ) -> None:
+        self.graph = graph
+        self.features = features
+        self.hops = hops
+        self.normalise = normalise
+        self.smoothness = smoothness
+        self.solver = solver
+        self.max_iter = max_iter
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.one_d_array = tags.input_tags.string = True
+        tags.input_tags.two_d_array = False
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_fitted" in vars(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # JAX arrays would unpickle as float32 with 64-bit mode off; they are remade.
+        return {k: v for k, v in super().__getstate__().items() if k != "_posterior"}
+
+    def _observations(
+        self, vertices: Any, y: Any
+    ) -> tuple[Graph, Int[Host, " n"], Host]:
+        graph = as_graph(self.graph)
+        positions, y = graph.positions(vertices), np.asarray(y)
+        if y.ndim == 2 and y.shape[1] == 1:
+            y = y[:, 0]
+        if y.shape != positions.shape:
+            raise ValueError(
+                f"vertices has {len(positions):,} labels but y has shape {y.shape}; give "
+                "one value of y per vertex."
+            )
+        if not len(y):
+            raise ValueError("vertices and y are empty; give at least one observation.")
+        return graph, positions, y
+
+    @staticmethod
+    def _refuse_missing(graph: Graph, positions: Int[Host, " missing"]) -> None:
+        if len(positions):
+            raise ValueError(
+                f"y is missing, NaN or infinite at {listing(graph.labels[positions].tolist())}. "
+                "Leave unobserved vertices out of the data."
+            )
+
+    def _fit(
+        self, graph: Graph, positions: Int[Host, " n"], targets: Float[Host, "n p"]
+    ) -> None:
+        """``targets`` are centred and scaled."""
+        check_option("normalise", self.normalise, ("auto", "mean", "vertex"))
+        check_option("solver", self.solver, ("auto", "spectral", "precision"))
+        nu = self.smoothness
+        if not (nu == "auto" or (isinstance(nu, numbers.Real) and 0 < nu < np.inf)):
+            raise ValueError(
+                f"smoothness must be 'auto' or a positive number; got {nu!r}."
+            )
+        max_iter = check_count("max_iter", self.max_iter)
+        for name in ("_fitted", "_posterior"):
+            vars(self).pop(name, None)
+        self.graph_, self._positions, self._targets = graph, positions, targets
+        self._laplacian = as_laplacian(graph)
+        self._features = self._prepared_features(graph)
+        settings = (
+            self.normalise,
+            nu if nu == "auto" else float(nu),
+            self.solver,
+            max_iter,
+        )
+        self._fitted = fitted = search.search(self._laplacian, self._data(), *settings)
+        self.normalise_ = fitted.structure.normalise
+        self.smoothness_ = float(
+            fitted.structure.smoothness or fitted.values["smoothness"]
+        )
+        self.lengthscale_ = fitted.values["lengthscale"]
+        self.n_evaluations_ = fitted.evaluations
+
+    def _prepared_features(self, graph: Graph) -> Float[Host, "N F"]:
+        """Free of units, averaged over neighbours, centred, and of mean square norm 1."""
+        if self.features is None:
+            return np.empty((graph.num_vertices, 0))
+        table = np.asarray(in_vertex_order(self.features, graph, "features"))
+        try:
+            table = table.astype(float).reshape(len(table), -1)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"features must be numbers ({error}); one-hot encode categories."
+            ) from None
+        if (bad := ~np.isfinite(table).all(axis=1)).any():
+            raise ValueError(
+                f"features has NaN or infinite values at {listing(graph.labels[bad].tolist())}. "
+                "Impute them first."
+            )
+        table = table[:, np.ptp(table, axis=0) > 0]
+        table = (table - table.mean(axis=0)) / table.std(axis=0)
+        table = np.asarray(aggregate_features(table, graph, "mean", self.hops))
+        table = table - table.mean(axis=0)
+        return table / (np.sqrt(np.sum(table**2) / len(table)) or 1.0)
+
+    def _inputs(self, positions: Int[Host, " n"]) -> Float[Array, "n columns"]:
+        return jnp.asarray(np.column_stack([positions, self._features[positions]]))
+
+    def _data(self) -> gpx.Dataset:
+        return gpx.Dataset(self._inputs(self._positions), jnp.asarray(self._targets))
+
+    @in_64_bit
+    def inputs(self, vertices: Any) -> Float[Array, "n columns"]:
+        """The rows that ``model_`` takes for these labels: the vertex, then its features."""
+        check_is_fitted(self)
+        return self._inputs(self.graph_.positions(vertices))
+
+    @property
+    @in_64_bit
+    def model_(self) -> Any:
+        """The fitted GPJax model, in scaled units. It needs 64-bit mode."""
+        check_is_fitted(self)
+        columns, fitted = 1 + self._features.shape[1], self._fitted
+        return search.build_model(
+            self._laplacian, columns, fitted.structure, fitted.values
+        )
+
+    @property
+    @in_64_bit
+    def posterior_(self) -> Any:
+        """``model_`` conditioned on the scaled training data."""
+        if "_posterior" not in vars(self):
+            self._posterior = search.plan(self.model_, self._data()).factorised()
+        return self._posterior
+
+    def _latent(self, vertices: Any) -> tuple[Float[Host, "n p"], Float[Host, " n"]]:
+        """Scaled means and variances."""
+        x, columns = self.inputs(vertices), self._targets.shape[1]
+        if not len(x):
+            return np.empty((0, columns)), np.empty(0)
+        prediction = self.posterior_(x, covariance="diagonal")
+        mean = np.asarray(prediction.mean).reshape(columns, -1).T
+        return mean, np.asarray(prediction.variance)[: len(x)]
+
+    def _left_out(self) -> tuple[Float[Host, "n p"], Float[Host, " n"]]:
+        """Scaled leave-one-out means, and variances with noise."""
+        errors, variances = self.posterior_.loo_errors()
+        return self._targets - np.asarray(errors), np.asarray(variances)

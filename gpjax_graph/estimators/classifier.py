@@ -1,0 +1,71 @@
+"""Classification of the vertices of a graph."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, softmax
+from sklearn.base import ClassifierMixin
+
+from gpjax_graph.estimators.base import GraphGP, in_64_bit
+from gpjax_graph.labels import distinct, is_missing
+from gpjax_graph.typing import Host
+
+
+class GraphGPClassifier(ClassifierMixin, GraphGP):
+    """GP classification from vertex labels to classes; ``GraphGP`` lists the arguments.
+
+    It regresses on one indicator per class, which keeps inference exact with every
+    solver. Probabilities are a softmax of mean over standard deviation, with a
+    sharpness fitted to the leave-one-out predictions of the training data.
+    """
+
+    @in_64_bit
+    def fit(self, vertices: Any, y: Any) -> "GraphGPClassifier":
+        if isinstance(y, list | tuple) and (
+            len(set(map(type, y))) > 1 or np.ndim(y) > 1
+        ):
+            y = np.fromiter(y, object)  # NumPy would turn these into text or columns
+        graph, positions, y = self._observations(vertices, y)
+        labels = y.astype(object)
+        self._refuse_missing(graph, positions[list(map(is_missing, labels))])
+        if y.dtype.kind == "f" and (y != y.round()).any() and len(set(y)) > len(y) / 2:
+            raise ValueError(
+                "y looks continuous, not like classes; use GraphGPRegressor."
+            )
+        classes = distinct(labels)
+        self.classes_ = classes.astype(y.dtype)
+        indicators = (labels[:, None] == classes).astype(float)
+        self._frequencies = indicators.mean(axis=0)
+        self._scale = float(np.sqrt(indicators.var(axis=0).mean())) or 1.0
+        self._fit(graph, positions, (indicators - self._frequencies) / self._scale)
+        self._sharpness = _sharpness(self._scores(*self._left_out()), indicators)
+        return self
+
+    def _scores(
+        self, mean: Float[Host, "n p"], variance: Float[Host, " n"]
+    ) -> Float[Host, "n p"]:
+        return (mean + self._frequencies / self._scale) / np.sqrt(variance)[:, None]
+
+    @in_64_bit
+    def predict_proba(self, vertices: Any) -> Float[Host, "n classes"]:
+        """One column per entry of ``classes_``."""
+        mean, variance = self._latent(vertices)
+        scores = self._scores(mean, variance + self._fitted.values["noise"] ** 2)
+        return softmax(self._sharpness * scores, axis=1)
+
+    def predict(self, vertices: Any) -> Host:
+        best = self.predict_proba(vertices).argmax(axis=1)
+        return self.classes_[best]
+
+
+def _sharpness(scores: Float[Host, "n p"], indicators: Float[Host, "n p"]) -> float:
+    # Softened targets (Platt, 1999) keep it finite when no prediction is wrong.
+    count, classes = indicators.shape
+    targets = (count * indicators + 1) / (count + classes)
+
+    def loss(log_sharpness: float) -> float:
+        return -np.sum(targets * log_softmax(np.exp(log_sharpness) * scores, axis=1))
+
+    return float(np.exp(minimize_scalar(loss, bounds=(-8, 4), method="bounded").x))

@@ -1,0 +1,18 @@
+"""Graph kernels: a filter applied to a Laplacian."""
+
+from gpjax_graph.kernels.base import AbstractGraphKernel, calculate_heat_semigroup
+from gpjax_graph.kernels.family import (
+    DiffusionKernel,
+    GraphKernel,
+    RandomWalkKernel,
+    SpectralKernel,
+)
+
+__all__ = [
+    "AbstractGraphKernel",
+    "DiffusionKernel",
+    "GraphKernel",
+    "RandomWalkKernel",
+    "SpectralKernel",
+    "calculate_heat_semigroup",
+]

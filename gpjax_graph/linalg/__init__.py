@@ -1,0 +1,1 @@
+"""Linear algebra with derivatives. Nothing here knows about Gaussian processes."""

@@ -1,0 +1,122 @@
+"""Graphs, data and dense reference computations for the tests."""
+
+import equinox as eqx
+import gpjax as gpx
+import jax
+import jax.numpy as jnp
+import networkx as nx
+import numpy as np
+import paramax
+from gpjax.parameters import PositiveReal
+from jax.flatten_util import ravel_pytree
+
+from gpjax_graph import Graph
+
+BARBELL = nx.laplacian_matrix(nx.barbell_graph(20, 0)).toarray().astype(float)
+# Errors under jit surface as JAX's or Equinox's runtime errors, or as ValueError.
+RUNTIME = (ValueError, RuntimeError)
+
+
+def column(values):
+    return jnp.asarray(np.asarray(values, dtype=float).reshape(-1, 1))
+
+
+def frozen(value):
+    return paramax.non_trainable(PositiveReal(float(value)))
+
+
+def random_graph(size, seed=0):
+    """Weighted, with a large component, a pair and an isolated vertex."""
+    rng = np.random.default_rng(seed)
+    main = size - 3
+    source = np.r_[np.arange(1, main), rng.integers(main, size=size // 2), main]
+    target = np.r_[rng.integers(np.arange(1, main)), rng.integers(main, size=size // 2)]
+    ends = np.sort([source, np.r_[target, main + 1]], axis=0)
+    return Graph.from_edges(*ends, rng.uniform(0.3, 2, len(source)), range(size))
+
+
+def grid(rows, columns=None):
+    ids = np.arange(rows * (columns or rows)).reshape(rows, -1)
+    source = np.r_[ids[:, :-1].ravel(), ids[:-1].ravel()]
+    return Graph.from_edges(source, np.r_[ids[:, 1:].ravel(), ids[1:].ravel()])
+
+
+def dense_kernel(laplacian, filter, variance=1.0, normalise="mean", count=None):
+    """The definition, with NumPy."""
+    laplacian = laplacian.laplacian() if isinstance(laplacian, Graph) else laplacian
+    dense = laplacian.toarray() if hasattr(laplacian, "toarray") else laplacian
+    values, vectors = np.linalg.eigh(np.asarray(dense, dtype=float))
+    values, vectors = np.where(values < 1e-11, 0, values)[:count], vectors[:, :count]
+    matrix = (vectors * filter(values)) @ vectors.T
+    diagonal = np.diag(matrix)
+    if normalise == "vertex":
+        return variance * matrix / np.sqrt(np.outer(diagonal, diagonal))
+    return variance * matrix / diagonal.mean()
+
+
+def matern(lengthscale, smoothness):
+    return lambda x: np.exp(-smoothness * np.log1p(x * lengthscale**2 / 2 / smoothness))
+
+
+def dataset(vertices, columns=1, seed=0):
+    y = np.random.default_rng(seed).standard_normal((len(vertices), columns))
+    return gpx.Dataset(column(vertices), jnp.asarray(y + np.sin(column(vertices) / 7)))
+
+
+def model_of(kernel, prior=gpx.Prior, noise=0.4, mean=None, **options):
+    mean = gpx.mean_functions.Constant(0.3) if mean is None else mean
+    likelihood = gpx.likelihoods.Gaussian(obs_stddev=noise)
+    return prior(kernel=kernel, mean_function=mean, **options) * likelihood
+
+
+def negative_mll(model, data):
+    return -gpx.objectives.conjugate_mll(model, data)
+
+
+def negative_loocv(model, data):
+    return -gpx.objectives.conjugate_loocv(model, data)
+
+
+def value_and_gradient(objective, model, data):
+    """As one vector, compiled with the data concrete, as the fitters do."""
+    step = eqx.filter_value_and_grad(lambda model: objective(model, data))
+    return np.asarray(ravel_pytree(eqx.filter_jit(step)(model))[0])
+
+
+def hessian(objective, model, data):
+    parameters, rest = eqx.partition(model, eqx.is_inexact_array)
+    flat, unravel = ravel_pytree(parameters)
+    function = jax.hessian(lambda x: objective(eqx.combine(unravel(x), rest), data))
+    return jax.jit(function)(flat)
+
+
+def gram(kernel, x):
+    return np.asarray(kernel.gram(x).as_matrix())
+
+
+def assert_close(actual, expected, tolerance=1e-9):
+    assert np.shape(actual) == np.shape(expected)
+    assert np.isfinite(np.asarray(expected)).all()
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_same_posterior(ours, theirs, x, tolerance):
+    assert_close(
+        ours.log_marginal_likelihood, theirs.log_marginal_likelihood, tolerance
+    )
+    assert_close(ours.loo(), theirs.loo(), tolerance)
+    joint, marginal, expected = ours(x), ours(x, covariance="diagonal"), theirs(x)
+    assert_close(joint.covariance(), expected.covariance(), tolerance)
+    assert_close(marginal.variance, expected.variance, tolerance)
+    for prediction in joint, marginal:
+        assert_close(prediction.mean, expected.mean, tolerance)
+
+
+def assert_moments(samples, distribution):
+    """Within five standard errors."""
+    samples, covariance = np.asarray(samples), np.asarray(distribution.covariance())
+    std, error = np.sqrt(np.diag(covariance)), 5 / np.sqrt(samples.shape[1])
+    assert np.abs((samples.mean(axis=1) - distribution.mean) / std).max() < error
+    assert (
+        np.abs((np.cov(samples) - covariance) / np.outer(std, std)).max() < 1.5 * error
+    )

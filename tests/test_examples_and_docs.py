@@ -1,0 +1,41 @@
+"""Runs every example, and each document's Python blocks in order."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+DOCUMENTS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def run(program, folder):
+    done = subprocess.run([sys.executable, program], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert not re.search(r"\bnan\b", done.stdout), done.stdout
+    return done.stdout
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda p: p.name)
+def test_example(example, tmp_path):
+    assert run(example, tmp_path)
+    for picture in re.findall(r'savefig\("(.*?)"', example.read_text()):
+        assert (tmp_path / picture).stat().st_size > 10_000
+
+
+@pytest.mark.parametrize(
+    "document", [p for p in DOCUMENTS if BLOCK.search(p.read_text())], ids=lambda p: p.name
+)
+def test_code_blocks(document, tmp_path):
+    program = tmp_path / "blocks.py"
+    program.write_text("\n".join(BLOCK.findall(document.read_text())))
+    run(program, tmp_path)
+
+
+@pytest.mark.parametrize("document", DOCUMENTS, ids=lambda p: p.name)
+def test_links_lead_somewhere(document):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", document.read_text())
+    assert [t for t in targets if not (document.parent / t).exists()] == []
