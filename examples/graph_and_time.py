@@ -19,12 +19,15 @@ data = gpx.Dataset(x[train], (flow[train] + 0.2 * rng.standard_normal(150))[:, N
 space = GraphKernel(nx.cycle_graph(24), active_dims=[0])
 time = gpx.kernels.RBF(active_dims=[1])
 model, _ = gpx.fit_scipy(
-    model=gpx.Prior(space * time, gpx.mean_functions.Zero()) * gpx.likelihoods.Gaussian(),
+    model=gpx.Prior(space * time, gpx.mean_functions.Zero())
+    * gpx.likelihoods.Gaussian(),
     objective=lambda model, data: -gpx.objectives.conjugate_mll(model, data),
     train_data=data,
     verbose=False,
 )
 space, time = model.prior.kernel.kernels
 errors = model.condition(data)(x[test], covariance="diagonal").mean - flow[test]
-print(f"lengthscales: {val(space.lengthscale):.1f} edges, {val(time.lengthscale):.1f} hours")
+print(
+    f"lengthscales: {val(space.lengthscale):.1f} edges, {val(time.lengthscale):.1f} hours"
+)
 print(f"held-out RMSE {np.sqrt(np.mean(errors**2)):.3f}, with noise of 0.2")

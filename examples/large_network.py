@@ -44,5 +44,7 @@ print(
     f"noise {val(model.likelihood.obs_stddev):.3f}, "
     f"RMSE {np.sqrt(np.mean((prediction.mean - signal) ** 2)):.3f}"
 )
-left, _ = plot_prediction(graph, prediction.mean, prediction.stddev(), coordinates=points)
+left, _ = plot_prediction(
+    graph, prediction.mean, prediction.stddev(), coordinates=points
+)
 left.figure.savefig("large_network.png", dpi=110)

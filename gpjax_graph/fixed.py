@@ -20,7 +20,7 @@ def fingerprint_leaf(checksum: int) -> Float[Array, "0 checksum"]:
     Static fields are not serialised, but ``eqx.tree_deserialise_leaves`` compares
     shapes. Being empty, the leaf gives an optimiser nothing to change.
     """
-    return jnp.asarray(np.zeros((0, 1 + checksum % 2**28)))
+    return jax.device_put(np.zeros((0, 1 + checksum % 2**28)))
 
 
 class Fixed(paramax.NonTrainable):

@@ -131,7 +131,7 @@ def plot_correlation(
     ax = plot_values(
         graph, values, coordinates=points, ax=ax, title=title, vmin=low, vmax=1
     )
-    _ring(ax, points[[position]], max(3 * _marker_area(graph), 60), None)
+    _ring(ax, points[[position]], max(3 * _marker_area(graph), 60.0), None)
     return ax
 
 

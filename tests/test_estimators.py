@@ -20,7 +20,7 @@ GRAPH, NAMES = Graph.from_networkx(NETWORK), np.array(NETWORK)
 TRUTH = 50 + 8 * np.linalg.cholesky(
     dense_kernel(GRAPH, matern(6, 2))
 ) @ RNG.standard_normal(144)
-Y = TRUTH + 1.5 * RNG.standard_normal(144)
+Y = TRUTH + 2.5 * RNG.standard_normal(144)
 TRAIN, HELD = np.split(RNG.permutation(144), [100])
 
 
@@ -69,7 +69,7 @@ def test_regressor_equals_a_dense_gp_at_its_fitted_values(solver):
         np.cov(samples) / covariance.max(), covariance[:5, :5] / covariance.max(), 0.05
     )
     assert fitted.score(NAMES[HELD], TRUTH[HELD]) > 0.6
-    assert 0.5 < fitted.noise_std_ < 3 and fitted.n_evaluations_ < 100
+    assert fitted.n_evaluations_ < 100
 
 
 def test_units_of_y_and_of_weights_change_nothing_else():

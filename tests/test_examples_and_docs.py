@@ -13,13 +13,17 @@ DOCUMENTS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def run(program, folder):
-    done = subprocess.run([sys.executable, program], cwd=folder, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, program], cwd=folder, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert not re.search(r"\bnan\b", done.stdout), done.stdout
     return done.stdout
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "example", sorted(ROOT.glob("examples/*.py")), ids=lambda p: p.name
+)
 def test_example(example, tmp_path):
     assert run(example, tmp_path)
     for picture in re.findall(r'savefig\("(.*?)"', example.read_text()):
@@ -27,7 +31,9 @@ def test_example(example, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "document", [p for p in DOCUMENTS if BLOCK.search(p.read_text())], ids=lambda p: p.name
+    "document",
+    [p for p in DOCUMENTS if BLOCK.search(p.read_text())],
+    ids=lambda p: p.name,
 )
 def test_code_blocks(document, tmp_path):
     program = tmp_path / "blocks.py"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, column, gram, random_graph
 
-from gpjax_graph import DiffusionKernel, GraphKernel
+from gpjax_graph import DiffusionKernel, Graph, GraphKernel
 
 PEER = """
 import numpy as np
@@ -23,13 +23,27 @@ np.save("grams.npy", [
 """
 
 
-@pytest.mark.skipif("GEOMETRIC_KERNELS_PYTHON" not in os.environ, reason="GEOMETRIC_KERNELS_PYTHON is not set")
+@pytest.mark.skipif(
+    "GEOMETRIC_KERNELS_PYTHON" not in os.environ,
+    reason="GEOMETRIC_KERNELS_PYTHON is not set",
+)
 def test_matern_and_diffusion(tmp_path):
-    graph = random_graph(50)
-    np.save(tmp_path / "adjacency.npy", np.maximum(-graph.laplacian().toarray(), 0))
-    subprocess.run([os.environ["GEOMETRIC_KERNELS_PYTHON"], "-c", PEER], cwd=tmp_path, check=True)
+    adjacency = np.maximum(-random_graph(50).laplacian().toarray(), 0)
+    graph = Graph.from_adjacency(adjacency)
+    np.save(tmp_path / "adjacency.npy", adjacency)
+    subprocess.run(
+        [os.environ["GEOMETRIC_KERNELS_PYTHON"], "-c", PEER], cwd=tmp_path, check=True
+    )
     ours = [
-        gram(kind(graph.laplacian(normalised), lengthscale=2.5, num_eigenpairs=count, **options), column(range(50)))
+        gram(
+            kind(
+                graph.laplacian(normalised),
+                lengthscale=2.5,
+                num_eigenpairs=count,
+                **options,
+            ),
+            column(range(50)),
+        )
         for normalised in (False, True)
         for count in (50, 12)
         for kind, options in [(GraphKernel, {"smoothness": 1.5}), (DiffusionKernel, {})]

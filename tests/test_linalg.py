@@ -41,10 +41,10 @@ def test_entries_of_a_complex_shifted_inverse(graph):
         np.random.default_rng(k).permutation(size)[: 20 * k] for k in (1, 2)
     )
     assert_close(frontal.inverse_columns(buffer, columns), expected[:, columns])
-    for other in rows, columns:
-        assert_close(
-            blocks._ByPaths(frontal, rows, other)(buffer), expected[np.ix_(rows, other)]
-        )
+    solvers = blocks.InverseBlocks(frontal)
+    for method in solvers._by_columns, solvers._by_paths:
+        for pair in (rows, rows), (rows, columns), (columns, rows):
+            assert_close(method(*pair)(shift, buffer), expected[np.ix_(*pair)])
     assert_close(frontal.inverse_diagonal(buffer), expected.diagonal())
 
 

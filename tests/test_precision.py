@@ -129,6 +129,24 @@ def test_auto_carries_on_with_eigenpairs_outside_the_region():
     assert_close(*(value_and_gradient(negative_mll, m, data) for m in models), 1e-8)
 
 
+def test_noise_on_a_large_graph_has_no_plateau():
+    model = pair(grid(80), 1, solver="auto")[0]
+    plain = gpx.ConjugateModel(model.prior, gpx.likelihoods.Gaussian(0.4))
+
+    def noise(model, shift):
+        stddev = model.likelihood.obs_stddev
+        return val(
+            eqx.tree_at(
+                lambda s: s._unconstrained, stddev, replace_fn=lambda x: x + shift
+            )
+        )
+
+    slope = jax.value_and_grad(noise, 1)
+    for shift in 2.0, 0.0, -3.0:
+        assert_close(slope(model, shift), slope(plain, shift), 1e-14)
+    assert abs(slope(plain, -20.0)[1]) < 1e-8 and abs(slope(model, -20.0)[1]) > 1e-3
+
+
 def test_other_derivatives_and_traced_data():
     models = pair()
 

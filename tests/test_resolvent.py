@@ -45,7 +45,7 @@ DATA, TEST = dataset([*range(0, 400, 9), 9, 398]), column([399, 398, 5, 5, 9, 20
 def factorisations(monkeypatch):
     calls, factorise = [], Frontal.factorise
     monkeypatch.setattr(
-        Frontal, "factorise", lambda *a: calls.append(1) or factorise(*a)
+        Frontal, "factorise", lambda *a, **k: calls.append(1) or factorise(*a, **k)
     )
     clear_cache()
     return calls

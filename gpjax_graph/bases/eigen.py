@@ -1,5 +1,6 @@
 """The eigenpair basis: Bₖ = uₖuₖᵀ and cₖ = f(λₖ)."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -7,12 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import paramax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, Int
+from scipy.linalg import blas
 
 from gpjax_graph.bases.spectrum import eigenpairs, whole_count
 from gpjax_graph.checks import is_traced, refuse_if
 from gpjax_graph.laplacian import Laplacian
+from gpjax_graph.linalg import host
+from gpjax_graph.linalg.gram import WeightedGram
 from gpjax_graph.typing import Array
+
+_SMALLEST_ON_HOST = 1e8  # multiplications
+_MOST_DIRECTIONS = 6
 
 
 def filter_values(
@@ -64,12 +72,15 @@ class EigenBasis:
     def rows(self, vertices: Int[Array, " n"]) -> Float[Array, "n m"]:
         """Concrete vertices are gathered here, so a compiled fit holds only their rows."""
         if not is_traced(vertices):
-            return self.vectors[np.asarray(vertices)]
+            vertices = np.asarray(vertices)
+            if len(vertices) > 1 and (np.diff(vertices) == 1).all():
+                return self.vectors[vertices[0] : vertices[-1] + 1]  # without a copy
+            return self.vectors[vertices]
         return _gather(self.device_vectors(), vertices)
 
     def coefficients(self, filter: Any, variance: Any) -> Float[Array, " m"]:
         """Weights for which the mean variance over the vertices is ``variance``."""
-        return _weights(filter, variance, jnp.asarray(self.values), len(self.vectors))
+        return _weights(filter, variance, self.values, len(self.vectors))
 
     def entries(
         self,
@@ -78,12 +89,81 @@ class EigenBasis:
         columns: Int[Array, " k"],
     ) -> Float[Array, "n k"]:
         left = self.rows(rows)
-        return _product(left, weights, left if columns is rows else self.rows(columns))
+        right = left if columns is rows else self.rows(columns)
+        if not _stays_on_host(left, weights, right):
+            return _product(left, weights, right)
+        scale = np.asarray(weights)
+        left, right = (
+            (left * scale, right) if len(left) <= len(right) else (left, right * scale)
+        )
+        return host.to_device(
+            blas.dgemm(1.0, right.T, left.T, trans_a=1).T
+            if left.size and right.size
+            else left @ right.T
+        )
+
+    def gram(
+        self, filter: Any, weights: Float[Array, " m"], vertices: Int[Array, " n"]
+    ) -> Float[Array, "n n"]:
+        """In a fit on fixed vertices, through stored blocks on the host."""
+        if (
+            jax.default_backend() != "cpu"
+            or len(vertices) ** 2 * len(self.values) < _SMALLEST_ON_HOST
+            or is_traced(vertices, self.vectors)
+            or not is_traced(filter)
+        ):
+            return self.entries(weights, vertices, vertices)
+        parameters, unflatten = _parameters(filter)
+        if not 0 < parameters.size <= _MOST_DIRECTIONS:
+            return self.entries(weights, vertices, vertices)
+        rows = np.asarray(self.rows(vertices))
+        stored, shape = WeightedGram(rows), (len(rows), len(rows))
+        exact = (
+            lambda weights: _product(rows, weights, rows),
+            lambda slope: jnp.sum((slope @ rows) * rows, axis=0),
+        )
+        maps = host.Maps(stored.matrix, stored.correlate, exact=exact)
+
+        def unit_weights(parameters: Array) -> Array:
+            return self.coefficients(unflatten(parameters), 1.0)
+
+        @jax.custom_jvp
+        def unit_gram(parameters: Array) -> Array:
+            return exact[0](unit_weights(parameters))
+
+        @unit_gram.defjvp
+        def unit_gram_jvp(primals: Any, tangents: Any) -> Any:
+            weights, slopes = unit_weights(*primals), jax.jacfwd(unit_weights)(*primals)
+            span = jnp.vstack([weights, slopes.T])
+            steps = weights, slopes @ tangents[0]
+            return tuple(host.linear(maps, shape, step, span) for step in steps)
+
+        return jnp.sum(weights) / len(self.vectors) * unit_gram(parameters)
+
+    def directions(
+        self, filter: Any, weights: Float[Array, " m"]
+    ) -> Float[Array, "k m"]:
+        """The ways in which the filter's parameters can move the weights, if they are few."""
+        parameters, unflatten = _parameters(filter)
+        parameters, weights = jax.lax.stop_gradient((parameters, weights))
+        if parameters.size > _MOST_DIRECTIONS:
+            return jnp.zeros((0, len(weights)))
+        if not parameters.size:
+            return weights[None]
+        variance = jnp.sum(weights) / len(self.vectors)
+        return jax.jacfwd(lambda p: self.coefficients(unflatten(p), variance))(
+            parameters
+        ).T
 
     def diagonal(
         self, weights: Float[Array, " m"], vertices: Int[Array, " n"]
     ) -> Float[Array, " n"]:
-        return weighted_squares(self.rows(vertices), weights)
+        rows = self.rows(vertices)
+        if _stays_on_host(rows, weights):
+            return host.to_device(
+                np.einsum("nm,m,nm->n", rows, np.asarray(weights), rows)
+            )
+        return weighted_squares(rows, weights)
 
     def divisors(
         self, weights: Float[Array, " m"], vertices: Int[Array, " n"]
@@ -98,9 +178,21 @@ class EigenBasis:
         )
 
 
+def _stays_on_host(*arrays: Array) -> bool:
+    """A one-off product of concrete arrays is done before XLA could compile it."""
+    return jax.default_backend() == "cpu" and not is_traced(arrays)
+
+
+def _parameters(filter: Any) -> tuple[Array, Callable[[Array], Any]]:
+    """A filter's arrays as one vector, and the way back."""
+    arrays, rest = eqx.partition(filter, eqx.is_inexact_array)
+    flat, unravel = ravel_pytree(arrays)
+    return flat, lambda flat: eqx.combine(unravel(flat), rest)
+
+
 @eqx.filter_jit
 def _weights(filter: Any, variance: Any, values: Array, size: int) -> Array:
-    weights = filter_values(filter, values)
+    weights = filter_values(filter, jnp.asarray(values))
     weights = jnp.where(weights < 0, 0, weights)
     return weights * (jnp.reshape(paramax.unwrap(variance), ()) * size / weights.sum())
 

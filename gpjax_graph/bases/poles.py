@@ -17,15 +17,15 @@ from scipy.linalg import blas
 
 from gpjax_graph.bases.structure import fronts
 from gpjax_graph.laplacian import NOT_SEMIDEFINITE, Laplacian
-from gpjax_graph.linalg.blocks import inverse_block
+from gpjax_graph.linalg.blocks import InverseBlocks
 from gpjax_graph.linalg.frontal import Frontal, buffer_size
 from gpjax_graph.resources import memory_budget, progress, require_memory
 from gpjax_graph.typing import Host
 
-_DIRECTION = np.exp(1j * np.deg2rad(55))
+_DIRECTION = np.exp(1j * np.deg2rad(78))
 _ABOVE, _BELOW = 2.0, 8.0  # how far the ladder reaches past the non-zero spectrum
 _FLOOR = 1e-13  # eigenvalues below this share of the norm are zero
-_TYPICAL_FUNCTIONS = 70
+_TYPICAL_FUNCTIONS = 80
 _STORED_AT_ONCE = 1e9
 _MOST_STORED_BLOCKS = 8
 SET_REMEDY = (
@@ -114,6 +114,7 @@ class Resolvents:
         matrix = sp.csr_array(laplacian.matrix - self.offset * sp.eye_array(size))
         self.top = max(laplacian.largest_eigenvalue[1] - self.offset, 1e-3 * norm)
         self.frontal = Frontal(matrix, fronts(laplacian))
+        self._inverse = InverseBlocks(self.frontal)
         self.nullity = self._nullity(laplacian.components, 10 * _FLOOR * norm)
         self._blocks: collections.deque[_Block] = collections.deque()
         self._seen: collections.deque[bytes] = collections.deque(maxlen=8)
@@ -122,16 +123,18 @@ class Resolvents:
         block = None
         if first is not None and 0 < block_bytes(len(first)) < _STORED_AT_ONCE / 2:
             block = _Block(*[np.unique(first)] * 2)
-            solve = inverse_block(self.frontal, block.rows, block.rows)
+            solve = self._inverse.solver(block.rows, block.rows)
         # A filter can put all the variance on one eigenvector, which magnifies its
         # error by N, so larger graphs get closer poles.
-        per_decade = 1.9 + 0.6 * np.log10(max(size, 1000))
+        per_decade = 4.0 + 0.33 * np.log10(max(size, 1000))
         ladder = _ABOVE * self.top * _DIRECTION * 0.1 ** (np.arange(200) / per_decade)
         packed, traces = collections.deque[Host](), []
         rows = [np.ones(size)]
         for pole, buffer in self._sweep(ladder, total=None):
-            if block is not None:
-                packed.append(pole * block.pack(solve(buffer)))
+            if block is None:
+                self.frontal.factorise(pole, buffer)
+            else:
+                packed.append(pole * block.pack(solve(pole, buffer)))
             diagonal = pole * self.frontal.inverse_diagonal(buffer)
             rows += [diagonal.real.copy(), diagonal.imag.copy()]
             traces.append(diagonal.sum())
@@ -156,7 +159,7 @@ class Resolvents:
     def _nullity(self, components: Int[Host, " N"], shift: float) -> int:
         buffer = np.empty(self.frontal.size)
         try:
-            self.frontal.factorise(shift, buffer)
+            self.frontal.factorise(shift, buffer, check=True)
         except np.linalg.LinAlgError:
             raise ValueError(NOT_SEMIDEFINITE) from None
         counts = np.bincount(components, shift * self.frontal.inverse_diagonal(buffer))
@@ -182,7 +185,6 @@ class Resolvents:
         buffer = np.empty(self.frontal.size, complex)
         with progress("Resolvents", total=total, unit="pole") as bar:
             for pole in poles:
-                self.frontal.factorise(pole, buffer)
                 yield pole, buffer
                 bar.update()
 
@@ -192,9 +194,9 @@ class Resolvents:
         return np.column_stack([np.ones(len(points)), ratios.view(float)])
 
     def _solved(self, rows: Host, columns: Host) -> Iterator[Host]:
-        solve = inverse_block(self.frontal, rows, columns)
+        solve = self._inverse.solver(rows, columns)
         for pole, buffer in self._sweep(self.poles, len(self.poles)):
-            yield pole * solve(buffer)
+            yield pole * solve(pole, buffer)
 
     def _stored(self, rows: Host, columns: Host) -> tuple[Host, Host] | None:
         """Stored functions and the places of these pairs in them, solving if need be."""

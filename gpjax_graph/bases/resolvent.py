@@ -89,8 +89,10 @@ class ResolventBasis:
         shape = np.broadcast_shapes(rows.shape, columns.shape)
         if not all(shape):
             return jnp.zeros(shape)
-        maps = self.resolvents.combine, self.resolvents.correlate
-        return host.linear(*maps, shape, values, rows, columns, broadcasts=True)
+        maps = host.Maps(
+            self.resolvents.combine, self.resolvents.correlate, broadcasts=True
+        )
+        return host.linear(maps, shape, values, rows, columns)
 
     def entries(
         self,
@@ -99,6 +101,11 @@ class ResolventBasis:
         columns: Int[Array, " m"],
     ) -> Float[Array, "n m"]:
         return self._at(coefficients.values, rows[:, None], columns[None])
+
+    def gram(
+        self, filter: Any, coefficients: Coefficients, vertices: Int[Array, " n"]
+    ) -> Float[Array, "n n"]:
+        return self.entries(coefficients, vertices, vertices)
 
     def diagonal(
         self, coefficients: Coefficients, vertices: Int[Array, " n"]
@@ -130,8 +137,8 @@ def _coefficients(filter: Any, variance: Any, fit: _Fit) -> tuple[Coefficients, 
     # With the envelope added, the fit lies between the filter and the filter plus
     # twice the envelope. So it is non-negative, and its error is a PSD matrix E,
     # whose entries are at most its largest diagonal one.
+    mean = fitted @ fit.mean_diagonal  # before the envelope biases it
     fitted += envelope
-    mean = fitted @ fit.mean_diagonal
     bound = 2 * envelope @ fit.peak_diagonal / jnp.abs(mean)
     scale = jnp.reshape(paramax.unwrap(variance), ()) / mean
     error = jax.lax.stop_gradient(2 * scale * envelope)

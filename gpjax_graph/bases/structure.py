@@ -4,7 +4,12 @@ import numpy as np
 import scipy.sparse as sp
 
 from gpjax_graph.laplacian import Laplacian
-from gpjax_graph.linalg.elimination import Elimination, amalgamated, edge_cliques, eliminate
+from gpjax_graph.linalg.elimination import (
+    Elimination,
+    amalgamated,
+    edge_cliques,
+    eliminate,
+)
 from gpjax_graph.resources import require_memory
 
 
@@ -13,13 +18,13 @@ def elimination(laplacian: Laplacian, power: int = 1) -> Elimination:
     return laplacian.derived(_elimination, power)
 
 
-def fronts(laplacian: Laplacian) -> Elimination:
-    """The order for L itself, grouped for the multifrontal factorisation."""
-    return laplacian.derived(_fronts)
+def fronts(laplacian: Laplacian, power: int = 1) -> Elimination:
+    """The same order, grouped for the multifrontal factorisation."""
+    return laplacian.derived(_fronts, power)
 
 
-def _fronts(laplacian: Laplacian) -> Elimination:
-    return amalgamated(elimination(laplacian))
+def _fronts(laplacian: Laplacian, power: int) -> Elimination:
+    return amalgamated(elimination(laplacian, power))
 
 
 def _elimination(laplacian: Laplacian, power: int) -> Elimination:

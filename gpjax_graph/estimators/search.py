@@ -67,7 +67,9 @@ def build_model(
     if columns > 1:
         variance = NonNegativeReal(values["feature_variance"])
         kernel += gpx.kernels.Linear(slice(1, columns), variance=variance)
-    prior = GraphPrior(kernel, gpx.mean_functions.Zero(), solver=structure.solver)
+    prior = GraphPrior(
+        kernel, gpx.mean_functions.Zero(), jitter=1e-9, solver=structure.solver
+    )
     return prior * gpx.likelihoods.Gaussian(PositiveReal(values["noise"]))
 
 

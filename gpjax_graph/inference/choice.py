@@ -102,7 +102,7 @@ def precision_seconds(laplacian: Any, smoothness: int) -> float:
     except TooLargeError:
         return np.inf
     order = elimination(laplacian, smoothness)
-    return 0.3 + _STEPS * (order.entries / 1e7 + order.flops / 1e9)
+    return 0.3 + _STEPS * (order.entries / 1e7 + order.flops / 2e10)
 
 
 def _eigen_method(

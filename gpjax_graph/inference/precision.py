@@ -16,12 +16,13 @@ from gpjax.parameters import val
 from jaxtyping import Float, Int
 
 from gpjax_graph.bases.eigen import eigen_basis
-from gpjax_graph.bases.structure import elimination
+from gpjax_graph.bases.structure import elimination, fronts
 from gpjax_graph.inference.posterior import Draws, GraphPosterior, loo_densities
 from gpjax_graph.inference.spectral import gram_evidence
 from gpjax_graph.inference.trust import Region, guarded, trusted_region
 from gpjax_graph.laplacian import NOT_SEMIDEFINITE, Laplacian
 from gpjax_graph.linalg import cholmod, host, precision
+from gpjax_graph.linalg.frontal import buffer_size
 from gpjax_graph.linalg.gaussian import log_density
 from gpjax_graph.linalg.precision import PrecisionMatrix
 from gpjax_graph.linalg.shifted import ShiftedLaplacian
@@ -35,10 +36,14 @@ _ALTERNATIVES = (
 
 
 def require_factor_memory(laplacian: Laplacian, smoothness: int) -> None:
-    """The factor, and the two copies that the selected inverse makes of it."""
+    """The factor, the values on its pattern, and the fronts of the selected inverse."""
     entries = elimination(laplacian, smoothness).entries
     work = f"The sparse factor of this graph at smoothness {smoothness}"
-    require_memory(36 * entries, work, _ALTERNATIVES)
+    require_memory(
+        24 * entries + 12 * buffer_size(fronts(laplacian, smoothness)),
+        work,
+        _ALTERNATIVES,
+    )
     if entries > cholmod.MOST_ENTRIES / 2:
         raise TooLargeError(
             f"{work} would have {entries:.2g} entries, beyond 32-bit indices. "
@@ -47,7 +52,6 @@ def require_factor_memory(laplacian: Laplacian, smoothness: int) -> None:
 
 
 def _shifted(laplacian: Laplacian) -> ShiftedLaplacian:
-    require_factor_memory(laplacian, 1)
     shifted, norm = ShiftedLaplacian(laplacian.matrix), laplacian.upper_bound
     slack = max(32 * laplacian.round_off, 1e-11) * norm
     if laplacian.lower_bound < -slack:
@@ -60,7 +64,8 @@ def _shifted(laplacian: Laplacian) -> ShiftedLaplacian:
 
 def _system(laplacian: Laplacian, smoothness: int) -> PrecisionMatrix:
     require_factor_memory(laplacian, smoothness)
-    return PrecisionMatrix(laplacian.matrix, laplacian.derived(_shifted), smoothness)
+    shifted, order = laplacian.derived(_shifted), fronts(laplacian, smoothness)
+    return PrecisionMatrix(laplacian.matrix, shifted, smoothness, order)
 
 
 @eqx.filter_jit
@@ -137,7 +142,10 @@ class PrecisionPosterior(GraphPosterior):
 
         if not self.rescue:
             return guarded(region, self._stiffness(), sparse(*problem), excess)
-        return jax.lax.cond(excess <= 0, sparse, self._spectral_evidence, *problem)
+        spectral = functools.partial(
+            self._spectral_evidence
+        )  # cond hashes its branches
+        return jax.lax.cond(excess <= 0, sparse, spectral, *problem)
 
     def _spectral_evidence(
         self, vertices: Array, u: Array, variance: Array, noise: Array, residual: Array
@@ -187,6 +195,7 @@ class PrecisionPosterior(GraphPosterior):
 def prior_draws(kernel: Any, smoothness: int, count: int, key: Any) -> Draws:
     region, u, variance, excess = judge(kernel, smoothness, jnp.inf)
     u = region.require(u, excess)
+    require_factor_memory(kernel.domain.laplacian, 1)
     shifted = kernel.domain.laplacian.derived(_shifted)
     white = _white_noise(key, shifted.size, count)
     colour = functools.partial(precision.prior_noise, shifted, smoothness)

@@ -8,6 +8,8 @@ import numpy as np
 from gpjax.likelihoods import Gaussian
 
 from gpjax_graph.bases import spectrum
+from gpjax_graph.bases.domain import ALWAYS_EIGEN
+from gpjax_graph.inference.noise import without_plateau
 from gpjax_graph.checks import check_count, check_option, is_traced
 from gpjax_graph.inference import choice, precision, spectral
 from gpjax_graph.inference.dense import GPJaxPosterior
@@ -42,6 +44,12 @@ class GraphPrior(gpx.Prior):
     def __mul__(self, other: Any) -> Any:
         model = super().__mul__(other)
         if type(other) is Gaussian:
+            # Smaller graphs keep GPJax's parameters, and so follow its fits exactly.
+            if (
+                not choice.precision_obstacle(self.kernel)
+                and self.kernel.num_vertex > ALWAYS_EIGEN
+            ):
+                other = without_plateau(other)
             return GraphModel(prior=self, likelihood=other)
         if self.solver == "precision":
             raise ValueError(

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from gpjax.mean_functions import Constant, Zero
 from gpjax.parameters import val
-from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Float, Int
 
@@ -23,12 +22,12 @@ from gpjax_graph.bases.eigen import eigen_basis, weighted_squares
 from gpjax_graph.checks import is_traced
 from gpjax_graph.inference.dense import DensePosterior, Factor
 from gpjax_graph.inference.posterior import Draws, GraphPosterior, in_chunks
-from gpjax_graph.linalg import gaussian
+from gpjax_graph.linalg import gaussian, host
+from gpjax_graph.linalg.gram import WeightedGram
 from gpjax_graph.linalg.gaussian import log_density, logdet_and_solve
 from gpjax_graph.typing import Array, Host
 
 _CHUNK = 2**23  # numbers
-_MOST_SPANNED_PARAMETERS = 6
 
 
 def _features(kernel: Any, x: Any) -> tuple[Float[Array, "n m"], Float[Array, " n"]]:
@@ -90,7 +89,7 @@ class GramPosterior(DensePosterior):
             scales = kernel.scales(basis, weights, vertices)
             noise, residual = noise / scales**2, residual / scales[:, None]
             volume = residual.shape[1] * jnp.sum(jnp.log(scales))
-        span = _directions(kernel, basis)
+        span = basis.directions(kernel.spectral_filter(), weights)
         return (
             gram_evidence(kernel.domain, vertices, weights, noise, residual, span)
             - volume
@@ -101,24 +100,6 @@ class GramPosterior(DensePosterior):
         features = _features(kernel, self.train_data.X)
         draws = _matheron(state, *features, _weights(kernel), self._noise, key, count)
         return _as_function(kernel, draws)
-
-
-def _directions(kernel: Any, basis: Any) -> Float[Array, "k m"]:
-    """The ways in which the filter's parameters can move the weights, if they are few."""
-    arrays, rest = eqx.partition(kernel.spectral_filter(), eqx.is_inexact_array)
-    flat, unravel = ravel_pytree(jax.lax.stop_gradient(arrays))
-    if flat.size > _MOST_SPANNED_PARAMETERS:
-        return jnp.zeros((0, len(basis.values)))
-    variance = (
-        jax.lax.stop_gradient(val(kernel.variance))
-        if kernel.normalise == "mean"
-        else 1.0
-    )
-
-    def weights(flat: Array) -> Array:
-        return basis.coefficients(eqx.combine(unravel(flat), rest), variance)
-
-    return jax.jacfwd(weights)(flat).T if flat.size else weights(flat)[None]
 
 
 def gram_evidence(
@@ -132,19 +113,15 @@ def gram_evidence(
     """The evidence through the host's BLAS; it decomposes only when it is run."""
     # Only what the callbacks need, since a compiled function keeps them alive.
     laplacian, count = domain.laplacian, domain.num_eigenpairs
-    latest: list[tuple[Host, gaussian.WeightedGram]] = []
+    latest: list[tuple[Host, WeightedGram]] = []
 
+    @host.remember_last
     def evaluate(*arguments: Host) -> list[Any]:
         *operands, observed = arguments
-        found = next(
-            (g for known, g in latest if np.array_equal(known, observed)), None
-        )
-        if found is None:
-            found = gaussian.WeightedGram(
-                eigen_basis(laplacian, count).vectors[observed]
-            )
-            latest[:] = [(observed.copy(), found)]
-        return found.evaluate(*operands)
+        if not (latest and np.array_equal(latest[0][0], observed)):
+            rows = eigen_basis(laplacian, count).vectors[observed]
+            latest[:] = [(observed.copy(), WeightedGram(rows))]
+        return gaussian.weighted_log_density(latest[0][1], *operands)
 
     def reference(
         weights: Array, noise: Array, residual: Array, _: Array, at: Array

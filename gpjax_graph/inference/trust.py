@@ -40,7 +40,7 @@ class Region(NamedTuple):
     def excess(self, u: Any, variance: Any, noise: Any) -> Array:
         """How far outside these parameters are, in logs; 0 inside."""
         floor = variance / MOST_SIGNAL_TO_NOISE
-        quietest = jnp.maximum(jnp.min(noise), 1e-150)
+        quietest = jnp.clip(jnp.min(noise), 1e-100, 1e100)
         too_quiet = jnp.log(jnp.maximum(floor, quietest) / quietest)
         return jnp.maximum(self.least_u - u, 0) + too_quiet
 

@@ -140,7 +140,10 @@ class AbstractGraphKernel(AbstractKernel):
         remedy = "Ask for fewer vertices, or for covariance='diagonal'."
         require_memory(24.0 * len(rows) * len(columns), work, remedy)
         coefficients = self.coefficients(basis)
-        matrix = basis.entries(coefficients, rows, columns)
+        if rows is columns:
+            matrix = basis.gram(self.spectral_filter(), coefficients, rows)
+        else:
+            matrix = basis.entries(coefficients, rows, columns)
         if self.normalise == "mean":
             return matrix
         left = self.scales(basis, coefficients, rows)

@@ -7,53 +7,80 @@ import numpy as np
 from jaxtyping import Inexact, Int
 
 from gpjax_graph.linalg.frontal import Frontal
+from gpjax_graph.resources import memory_budget
 from gpjax_graph.typing import Host
 
 # Whole columns cost about this many times less per vertex of the graph than paths do
 # per vertex asked for.
 _PATH_COST = 600
+_MOST_KEPT = 6e8
+
+Solver = Callable[[complex, Host], Host]
+# Per front: the columns that reach it, and their rows there.
+_Solved = dict[int, tuple[slice, Host]]
 
 
-def inverse_block(
-    frontal: Frontal, rows: Int[Host, " n"], columns: Int[Host, " m"]
-) -> Callable[[Host], Host]:
-    """A function from a factorisation to the inverse at ``rows`` × ``columns``."""
-    if len(rows) < len(columns):
-        transposed = inverse_block(frontal, columns, rows)
-        return lambda buffer: transposed(buffer).T
-    size = len(frontal.front)
-    if len(columns) * size > _PATH_COST * len(rows) and 4 * len(rows) < size:
-        return _ByPaths(frontal, rows, columns)
-    chunks = np.array_split(columns, -(-len(columns) * size // 2**22))
-    return lambda buffer: np.hstack(
-        [frontal.inverse_columns(buffer, chunk)[rows] for chunk in chunks]
-    )
+class InverseBlocks:
+    """Blocks of (A + zI)⁻¹ as Wᵀ D⁻¹ W, with W = L⁻¹ E for unit vectors E.
 
-
-class _ByPaths:
-    """The block as Wᵀ D⁻¹ W with W = L⁻¹ E.
-
-    A unit vector's forward solve only touches its path to the root, so the cost
-    follows the vertices asked for and not the size of the graph.
+    A unit vector's forward solve only touches its path to the root, so the cost follows
+    the vertices asked for. D⁻¹ W is kept for the last square block, usually the observed
+    vertices, so that predictions need not invert the large dense root again.
     """
 
-    def __init__(
-        self, frontal: Frontal, rows: Int[Host, " n"], columns: Int[Host, " m"]
-    ) -> None:
-        self.frontal, self.shape = frontal, (len(rows), len(columns))
-        self.symmetric = np.array_equal(rows, columns)
-        self.sides = [_Paths(frontal, rows)]
-        if not self.symmetric:
-            self.sides.append(_Paths(frontal, columns))
+    def __init__(self, frontal: Frontal) -> None:
+        self.frontal = frontal
+        self._kept: tuple[Host, dict[complex, _Solved]] = np.empty(0), {}
 
-    def __call__(self, buffer: Inexact[Host, " buffer"]) -> Inexact[Host, "n m"]:
-        left = self.sides[0].solve(buffer)
-        right = left if self.symmetric else self.sides[1].solve(buffer)
-        result = np.zeros(self.shape, buffer.dtype)
-        for front in sorted(left.keys() & right.keys()):
-            (rows, a, inverse), (columns, b, _) = left[front], right[front]
-            result[rows, columns] += (inverse @ a).T @ b
-        return result[np.ix_(self.sides[0].place, self.sides[-1].place)]
+    def solver(self, rows: Int[Host, " n"], columns: Int[Host, " m"]) -> Solver:
+        """A function of a shift and a buffer, which it factorises into, giving the block."""
+        size = len(self.frontal.front)
+        few, many = sorted([len(rows), len(columns)])
+        by_paths = few * size > _PATH_COST * many and 4 * many < size
+        method = self._by_paths if by_paths else self._by_columns
+        kept = [by_paths and np.array_equal(v, self._kept[0]) for v in (rows, columns)]
+        if kept[0] or (len(rows) <= len(columns) and not kept[1]):
+            return method(rows, columns)
+        solve = method(columns, rows)
+        return lambda shift, buffer: solve(shift, buffer).T
+
+    def _by_columns(self, rows: Int[Host, " n"], columns: Int[Host, " m"]) -> Solver:
+        frontal = self.frontal
+        chunks = np.array_split(rows, -(-len(rows) * len(frontal.front) // 2**22))
+
+        def solve(shift: complex, buffer: Host) -> Host:
+            frontal.factorise(shift, buffer)
+            return np.vstack(
+                [frontal.inverse_columns(buffer, c)[columns].T for c in chunks]
+            )
+
+        return solve
+
+    def _by_paths(self, rows: Int[Host, " n"], columns: Int[Host, " m"]) -> Solver:
+        square = np.array_equal(rows, columns)
+        if square:
+            self._kept = rows, {}
+        kept = self._kept[1] if np.array_equal(rows, self._kept[0]) else {}
+        left = _Paths(self.frontal, rows)
+        right = left if square else _Paths(self.frontal, columns)
+
+        def solve(shift: complex, buffer: Host) -> Host:
+            self.frontal.factorise(shift, buffer, roots=shift not in kept)
+            solved = right.solve(buffer)
+            if (divided := kept.get(shift)) is None:
+                divided = left.divide(buffer, solved if square else left.solve(buffer))
+                size = sum(part.nbytes for _, part in divided.values())
+                if square and (len(kept) + 1) * size < min(
+                    _MOST_KEPT, memory_budget() / 8
+                ):
+                    kept[shift] = divided
+            result = np.zeros((len(rows), len(columns)), buffer.dtype)
+            for front in sorted(divided.keys() & solved.keys()):
+                (down, a), (across, b) = divided[front], solved[front]
+                result[down, across] += a.T @ b
+            return result[np.ix_(left.place, right.place)]
+
+        return solve
 
 
 class _Paths:
@@ -91,10 +118,16 @@ class _Paths:
             for front in np.flatnonzero(high).tolist()
         ]
 
-    def solve(
-        self, buffer: Inexact[Host, " buffer"]
-    ) -> dict[int, tuple[slice, Host, Host]]:
-        """Per front: the columns that reach it, their rows of W, and its D⁻¹."""
+    def divide(self, buffer: Inexact[Host, " buffer"], solved: _Solved) -> _Solved:
+        """D⁻¹ W."""
+        divided = {}
+        for front, span, _, offset, p, width, *_ in self.steps:
+            inverse = buffer[offset : offset + p * width].reshape(p, width)[:, :p]
+            divided[front] = span, inverse @ solved[front][1]
+        return divided
+
+    def solve(self, buffer: Inexact[Host, " buffer"]) -> _Solved:
+        """W."""
         solved, waiting = {}, collections.defaultdict(list)
         for front, span, starts, offset, p, width, parent, rows in self.steps:
             low = span.start
@@ -104,7 +137,7 @@ class _Paths:
             for at, child, update in waiting.pop(front, ()):
                 work[at, child.start - low : child.stop - low] = update
             factor = buffer[offset : offset + width * width].reshape(width, width)
-            solved[front] = span, work[:p].copy(), factor[:p, :p]
+            solved[front] = span, work[:p].copy()
             if parent >= 0:
                 stop = p + len(rows)
                 update = work[p:stop] - factor[p:stop, :p] @ work[:p]

@@ -38,9 +38,9 @@ class Pattern:
         sparsax.set_num_cache_size(1)
         self._sparsax, self._core = sparsax, sparsax_cpp
         self.size = structure.shape[0]
-        self._marks = 1j * sp.triu(structure, format="csr").astype(bool)
-        self._marks.sort_indices()
-        rows, columns = self._marks.tocoo().coords
+        self.marks = 1j * sp.triu(structure, format="csr").astype(bool)
+        self.marks.sort_indices()
+        rows, columns = self.marks.tocoo().coords
         self._where = rows.astype(np.int32), columns.astype(np.int32)
         self.diagonal = np.flatnonzero(rows == columns)
         if len(rows) > _LARGE_PATTERN:
@@ -48,17 +48,12 @@ class Pattern:
 
     def values_of(self, matrix: Sparse) -> Float[Host, " entries"]:
         # The imaginary marks keep the places where the matrix itself is zero.
-        aligned = sp.triu(matrix, format="csr") + self._marks
+        aligned = sp.triu(matrix, format="csr") + self.marks
         aligned.sort_indices()
         return aligned.data.real.copy()
 
     def logdet(self, values: Float[Host, " entries"]) -> float:
         return self._core.logdet_np(*self._where, values, self.size)
-
-    def selected_inverse(
-        self, values: Float[Host, " entries"]
-    ) -> Float[Host, " entries"]:
-        return self._core.selinv_np(*self._where, values, self.size)
 
     def solve(
         self, values: Float[Host, " entries"], rhs: Float[Host, "N k"]

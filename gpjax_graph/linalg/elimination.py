@@ -170,7 +170,9 @@ def amalgamated(order: Elimination) -> Elimination:
         before = np.cumsum(p) - p
         width = widths[into] + before - before[np.searchsorted(into, into)] + 0.0
         moved = b**2
-        merge = (moved > 2 * p * width) & (_FLOPS_PER_MOVE * moved > p * (width**2 - moved))
+        merge = (moved > 2 * p * width) & (
+            _FLOPS_PER_MOVE * moved > p * (width**2 - moved)
+        )
         target[fronts[merge]] = into[merge]
         np.add.at(widths, into[merge], p[merge])
     kept = target == np.arange(len(target))

@@ -1,15 +1,17 @@
-"""Entries of (A + zI)⁻¹ for a sparse symmetric A and complex z.
+"""Entries of (A + zI)⁻¹ for a sparse symmetric A and real or complex z.
 
-Cholesky libraries take no complex shift, and SuperLU offers neither the diagonal of
-the inverse nor sparse right-hand sides. This is a multifrontal block LDLᵀ (Duff and
-Reid, 1983) in which fronts of equal height and size share one batched NumPy call.
-It does not pivot, which is safe for positive semi-definite A when Re z >= 0.
+Cholesky libraries take no complex shift, SuperLU offers neither the diagonal of the
+inverse nor sparse right-hand sides, and sparsax's selected inverse uses no BLAS.
+This is a multifrontal block LDLᵀ (Duff and Reid, 1983) in which fronts of equal height
+and size share one batched NumPy call. It does not pivot, which is safe for positive
+semi-definite A when Re z >= 0.
 """
 
 import itertools
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 from jaxtyping import Inexact, Int
 
 from gpjax_graph.linalg.elimination import Elimination
@@ -48,7 +50,7 @@ def buffer_size(elimination: Elimination) -> float:
 
 
 class Frontal:
-    """The index work for one matrix, done once and shared by every shift."""
+    """The index work for one pattern, done once; ``values`` is its upper triangle."""
 
     def __init__(self, matrix: Sparse, elimination: Elimination) -> None:
         size, counts = matrix.shape[0], elimination.pivots
@@ -96,13 +98,16 @@ class Frontal:
         ]
         self.rank = self._postorder(elimination.rounds)
 
-        entries = matrix.tocoo()
-        wanted = front[entries.row] >= front[entries.col]
-        rows, columns = entries.row[wanted], entries.col[wanted]
-        home = front[columns]
-        rows = local(home, position[rows])
-        self.entry_at = offset[home] + rows * widths[home] + self.slot[columns]
-        self.values = entries.data[wanted]
+        entries = sp.triu(matrix, format="coo")
+        ends = position[entries.row], position[entries.col]
+        rows, columns = np.maximum(*ends), np.minimum(*ends)
+        home = front_at[columns]
+        rows, columns, width = local(home, rows), columns - first[home], widths[home]
+        self.entry_at = offset[home] + rows * width + columns
+        # Pivot blocks are inverted whole, so they need both triangles.
+        self._mirrored = np.flatnonzero((rows < pivots[home]) & (rows != columns))
+        self._mirror_at = (offset[home] + columns * width + rows)[self._mirrored]
+        self.values = entries.data
         self.diagonal_at = offset[front] + self.slot * (widths[front] + 1)
         spare = pivots - counts
         home = np.repeat(np.arange(len(counts)), spare)
@@ -139,19 +144,27 @@ class Frontal:
         return start[:-1] + below[:-1] - 1
 
     def factorise(
-        self, shift: complex | float, buffer: Inexact[Host, " buffer"]
+        self,
+        shift: complex | float,
+        buffer: Inexact[Host, " buffer"],
+        roots: bool = True,
+        check: bool = False,
     ) -> None:
         """Leave in each front its inverse pivot block and, below it, its multipliers.
 
-        With a real shift, raises LinAlgError unless the matrix is positive definite.
+        With ``check``, raises LinAlgError unless the matrix is positive definite.
+        Without ``roots``, the last pivot block of each component is left undone.
         """
         buffer[:] = 0
         buffer[self.entry_at] = self.values
+        buffer[self._mirror_at] = self.values[self._mirrored]
         buffer[self.diagonal_at] += shift
         buffer[self.padding_at] = 1
         for batch in self.batches:
             fronts, p = batch.of(buffer), batch.pivots
-            if np.isrealobj(buffer):
+            if batch.width == p and not roots:
+                continue
+            if check:
                 np.linalg.cholesky(fronts[:, :p, :p])
             _invert(fronts[:, :p, :p])
             if batch.width > p:
@@ -159,7 +172,10 @@ class Frontal:
                 np.add.at(buffer, batch.in_parents().ravel(), update.ravel())
 
     def inverse_diagonal(self, buffer: Inexact[Host, " buffer"]) -> Inexact[Host, " N"]:
-        """Takahashi's recurrence, which overwrites the factorisation."""
+        """Takahashi's recurrence, which overwrites the factorisation.
+
+        Afterwards ``buffer[entry_at]`` is the inverse on the matrix's own pattern.
+        """
         for batch in reversed(self.batches):
             if batch.width > batch.pivots:
                 fronts, p = batch.of(buffer), batch.pivots
@@ -216,7 +232,7 @@ def _invert(blocks: Inexact[Host, "count p p"]) -> None:
     size = blocks.shape[-1]
     if size == 1:
         np.reciprocal(blocks, out=blocks)
-    elif size <= 48:
+    elif size <= 48 and len(blocks) < 100:  # LAPACK pays a fixed cost per block
         inverse = np.linalg.inv(blocks)
         blocks[:] = (inverse + inverse.mT) / 2
     else:

@@ -1,9 +1,8 @@
 """NumPy functions as JAX operations."""
 
-import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +35,7 @@ def call(
         return [np.asarray(result, dtype).reshape(shape) for result, shape in results]
 
     if not is_traced(arguments):
-        return [jnp.asarray(result) for result in run(*arguments)]
+        return [jax.device_put(result) for result in run(*arguments)]
 
     # A callback's thread does not see a scoped enable_x64 and would round to
     # float32, so values cross as 32-bit words.
@@ -60,6 +59,11 @@ def call(
     return [jax.lax.bitcast_convert_type(result, dtype) for result in results]
 
 
+def to_device(array: Any) -> Array:
+    """Unlike ``jnp.asarray``, this never compiles."""
+    return jax.device_put(np.asarray(array, jnp.result_type(float)))
+
+
 def remember_last(function: Callable[..., Any]) -> Callable[..., Any]:
     """Skip a repeat of the previous call, which ``fit_scipy`` makes at every step."""
     lock, last = threading.Lock(), []
@@ -73,62 +77,64 @@ def remember_last(function: Callable[..., Any]) -> Callable[..., Any]:
     return remembering
 
 
-def linear(
-    forward: Callable[..., Any],
-    transpose: Callable[..., Any],
-    shape: Shape,
-    x: Any,
-    *settings: Any,
-    broadcasts: bool = False,
-) -> Array:
-    """``forward(x, *settings)``, linear in ``x``, with derivatives of any order in it.
+class Maps(NamedTuple):
+    """A linear map and its transpose on the host, each of ``(x, *settings)``."""
 
-    With ``broadcasts`` the result has the settings' broadcast shape, and ``vmap``
-    over the settings becomes one call.
-    """
-    maps = (forward, transpose)
-    return _linear_p.bind(x, *settings, maps=maps, shape=shape, broadcasts=broadcasts)
+    forward: Callable[..., Any]
+    transpose: Callable[..., Any]
+    # The result has the settings' broadcast shape, so vmap over them is one call.
+    broadcasts: bool = False
+    # Both maps in JAX, of x alone, for when the settings are differentiated too.
+    exact: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+
+def linear(maps: Maps, shape: Shape, x: Any, *settings: Any) -> Array:
+    """``maps.forward(x, *settings)``, with derivatives of any order in ``x``."""
+    return _linear_p.bind(x, *settings, maps=maps, shape=shape)
 
 
 _linear_p = Primitive("host_linear")
 
 
-def _evaluate(*operands: Any, maps: Any, shape: Shape, broadcasts: bool) -> Array:
-    return call(lambda *values: [maps[0](*values)], [shape], *operands)[0]
+def _evaluate(*operands: Any, maps: Maps, shape: Shape) -> Array:
+    return call(lambda *values: [maps.forward(*values)], [shape], *operands)[0]
 
 
-def _jvp(primals: Any, tangents: Any, **options: Any) -> Any:
-    if not all(isinstance(tangent, ad.Zero) for tangent in tangents[1:]):
+def _jvp(primals: Any, tangents: Any, *, maps: Maps, shape: Shape) -> Any:
+    (x, *settings), step = primals, ad.instantiate_zeros(tangents[0])
+    if all(isinstance(tangent, ad.Zero) for tangent in tangents[1:]):
+        return linear(maps, shape, x, *settings), linear(maps, shape, step, *settings)
+    if maps.exact is None:
         raise NotImplementedError(
             "The precision solver has no derivative of this order; use "
             "GraphPrior(..., solver='spectral')."
         )
-    bind = functools.partial(_linear_p.bind, **options)
-    return bind(*primals), bind(ad.instantiate_zeros(tangents[0]), *primals[1:])
+    return maps.exact[0](x), maps.exact[0](step)
 
 
-def _transpose(cotangent: Any, x: Any, *settings: Any, maps: Any, **_: Any) -> Any:
-    cotangent = ad.instantiate_zeros(cotangent)
-    result = linear(maps[1], maps[0], x.aval.shape, cotangent, *settings)
+def _transpose(cotangent: Any, x: Any, *settings: Any, maps: Maps, shape: Shape) -> Any:
+    back = Maps(
+        maps.transpose,
+        maps.forward,
+        exact=maps.exact and (maps.exact[1], maps.exact[0]),
+    )
+    result = linear(back, x.aval.shape, ad.instantiate_zeros(cotangent), *settings)
     return [result, *[None] * len(settings)]
 
 
-def _batch(operands: Any, axes: Any, *, shape: Shape, **options: Any) -> Any:
+def _batch(operands: Any, axes: Any, *, maps: Maps, shape: Shape) -> Any:
     mapped = {
         k: jnp.moveaxis(operands[k], axis, 0)
         for k, axis in enumerate(axes)
         if axis is not None
     }
-    if options["broadcasts"] and 0 not in mapped:
+    if maps.broadcasts and 0 not in mapped:
         size = len(next(iter(mapped.values())))
         settings = [mapped.get(k, operands[k][None]) for k in range(1, len(operands))]
-        return _linear_p.bind(
-            operands[0], *settings, shape=(size, *shape), **options
-        ), 0
+        return linear(maps, (size, *shape), operands[0], *settings), 0
 
     def one(rows: dict[int, Any]) -> Array:
-        each = [rows.get(k, operand) for k, operand in enumerate(operands)]
-        return _linear_p.bind(*each, shape=shape, **options)
+        return linear(maps, shape, *(rows.get(k, x) for k, x in enumerate(operands)))
 
     return jax.lax.map(one, mapped), 0
 

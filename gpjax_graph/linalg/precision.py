@@ -14,6 +14,8 @@ from jaxtyping import Float
 
 from gpjax_graph.linalg import host
 from gpjax_graph.linalg.cholmod import Pattern
+from gpjax_graph.linalg.elimination import Elimination
+from gpjax_graph.linalg.frontal import Frontal
 from gpjax_graph.linalg.shifted import ShiftedLaplacian
 from gpjax_graph.resources import progress
 from gpjax_graph.typing import Array, Host, Sparse
@@ -24,7 +26,9 @@ _SLOW_PATTERN = 200_000
 class PrecisionMatrix:
     """The host side. The pattern never changes, so it is analysed once."""
 
-    def __init__(self, matrix: Sparse, shifted: ShiftedLaplacian, power: int) -> None:
+    def __init__(
+        self, matrix: Sparse, shifted: ShiftedLaplacian, power: int, order: Elimination
+    ) -> None:
         self.matrix, self.shifted, self.power = matrix, shifted, power
         self.size = matrix.shape[0]
         self.pattern = shifted.pattern
@@ -33,6 +37,8 @@ class PrecisionMatrix:
             self.pattern = Pattern(functools.reduce(operator.matmul, [steps] * power))
         powers = itertools.accumulate([matrix] * power, operator.matmul)
         self._terms = np.stack([self.pattern.values_of(term) for term in powers])
+        self._frontal = Frontal(self.pattern.marks.imag, order)
+        self._buffer = np.empty(self._frontal.size)
         self._steps = 0
         self._values = host.remember_last(self._assemble)
         self.logdet = host.remember_last(self._logdet)
@@ -60,8 +66,11 @@ class PrecisionMatrix:
         with progress(
             "Sparse inversions", delay, initial=self._steps, bar_format="{desc}: {n}"
         ):
-            inverse = self.pattern.selected_inverse(self._values(u, d))
-        diagonal = inverse[self.pattern.diagonal]
+            frontal = self._frontal
+            frontal.values = self._values(u, d)
+            frontal.factorise(0.0, self._buffer)
+            diagonal = frontal.inverse_diagonal(self._buffer)
+        inverse = self._buffer[frontal.entry_at]
         inverse[self.pattern.diagonal] /= 2  # entries off it stand for two each
         traces = 2 * np.einsum("ke,e->k", self._terms, inverse)
         return [-(np.arange(1, self.power + 1) * self._binomial(u)) @ traces, diagonal]
@@ -83,7 +92,7 @@ class PrecisionMatrix:
             return np.zeros_like(step)
         h = 1e-4 / size
         ahead, behind = (
-            np.hstack(self._gradient(np.asarray(u + s * step[0]), d + s * step[1:]))
+            np.hstack(self.gradient(np.asarray(u + s * step[0]), d + s * step[1:]))
             for s in (h, -h)
         )
         return (ahead - behind) / (2 * h)
@@ -148,14 +157,18 @@ def logdet_gradient(system: PrecisionMatrix, u: Array, d: Array) -> list[Array]:
 @logdet_gradient.defjvp
 def _logdet_gradient_jvp(system: PrecisionMatrix, primals: Any, tangents: Any) -> Any:
     step = jnp.concatenate([tangents[0][None], tangents[1]])
-    change = host.linear(system.curvature, system.curvature, step.shape, step, *primals)
+    change = host.linear(
+        host.Maps(system.curvature, system.curvature), step.shape, step, *primals
+    )
     return logdet_gradient(system, *primals), [change[0], change[1:]]
 
 
 def apply_shifted(system: PrecisionMatrix, u: Array, x: Array, times: int) -> Array:
     """M^times x."""
     for _ in range(times):
-        x = x + jnp.exp(-u) * host.linear(system.multiply, system.multiply, x.shape, x)
+        x = x + jnp.exp(-u) * host.linear(
+            host.Maps(system.multiply, system.multiply), x.shape, x
+        )
     return x
 
 

@@ -15,7 +15,7 @@ from gpjax_graph.typing import Host, Sparse
 
 # log det(L + tI) is analytic within π of the real u axis, so a polynomial through
 # nearby grid points converges fast, and a whole fit needs few of them.
-_SPACING = 0.3
+_SPACING = 0.23
 _STENCIL = 18
 
 
@@ -51,9 +51,9 @@ class ShiftedLaplacian:
             values = np.array([self._relative_logdet(node) for node in bar])
         half = (_STENCIL - 1) / 2
         series = chebyshev.chebfit(
-            (nodes - nodes.mean()) / half, values - values[9], _STENCIL - 1
+            (nodes - nodes.mean()) / half, values - values.mean(), _STENCIL - 1
         )
-        series[0] += values[9]
+        series[0] += values.mean()
         at = (v / _SPACING - nodes.mean()) / half
 
         def derivative(k: int) -> Any:
