@@ -153,20 +153,38 @@ def resolvent(run):
     print_table("Resolvent basis", FIGURES, rows)
 
 
+def choice(run):
+    """solver="auto" against each forced solver, with smoothness frozen at 2."""
+    cases = [("tree-40", 0.5), ("attachment-2500", 0.1), ("attachment-2500", 0.9)]
+    cases += [("knn-2500", 0.1), ("knn-2500", 0.9), ("tree-2500", 0.5)]
+    cases += [("attachment-25000", 200), ("knn-25000", 200), ("tree-25000", 200)]
+    rows = []
+    for case in cases:
+        auto, *forced = (
+            run("workflow", "ours", *case, smoothness=2, solver=solver, predict=1000)
+            for solver in ("auto", "spectral", "precision")
+        )
+        seconds = [result.get("seconds", float("inf")) for result in (auto, *forced)]
+        label = f"`{case[0]}`, {case[1]}"
+        rows.append([label, auto.get("solver"), *seconds, seconds[0] / min(seconds[1:])])
+    header = ["graph, observed", "chosen", "auto (s)", "spectral (s)", "precision (s)"]
+    print_table("The automatic choice", [*header, "auto ÷ best"], rows)
+
+
 def scaling(run):
     import matplotlib.pyplot as plt
 
-    sizes = [side**2 for side in (32, 50, 100, 200, 316, 1000)]
+    sizes = [side**2 for side in (32, 50, 100, 200, 500, 1000)]
     sides = {
         "gpjax_graph": ("workflow", "ours", sizes, {"smoothness": 2}),
         "GPJax": ("workflow", "gpjax", [1024, 2500, 4900], {"smoothness": 2}),
         "GeometricKernels, 500 eigenpairs": (
             "truncated_workflow",
             "geometric",
-            sizes[:5],
+            sizes[:4],
             {},
         ),
-        "fast-graph-gp": ("random_walk_workflow", "fast_graph_gp", sizes[:5], {}),
+        "fast-graph-gp": ("random_walk_workflow", "fast_graph_gp", sizes[:4], {}),
     }
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
     for label, (program, side, reach, options) in sides.items():
@@ -192,6 +210,7 @@ SUITES = {
         truncation,
         precision,
         resolvent,
+        choice,
         scaling,
     )
 }

@@ -12,23 +12,26 @@ from gpjax_graph.plotting import plot_prediction
 jax.config.update("jax_enable_x64", True)
 rng = np.random.default_rng(0)
 
-# A street grid with 40% of its streets closed.
+# Avenues from west to east, joined by a quarter of the possible cross streets.
 junction = np.arange(300_000).reshape(500, 600)
 points = np.column_stack(np.divmod(junction.ravel(), 600)[::-1])
-source = np.r_[junction[:, :-1].ravel(), junction[:-1].ravel()]
-target = np.r_[junction[:, 1:].ravel(), junction[1:].ravel()]
-is_open = rng.random(len(source)) < 0.6
-graph = Graph.from_edges(source[is_open], target[is_open], vertices=junction.ravel())
+crossing = rng.random((499, 600)) < 0.25
+source = np.r_[junction[:, :-1].ravel(), junction[:-1][crossing]]
+target = np.r_[junction[:, 1:].ravel(), junction[1:][crossing]]
+graph = Graph.from_edges(source, target)
 everywhere = graph.index(graph.labels)
 
+smoothness = paramax.non_trainable(PositiveReal(2.0))
+true_kernel = GraphKernel(graph, lengthscale=60.0, smoothness=smoothness)
+truth = GraphPrior(true_kernel, gpx.mean_functions.Zero())
+signal = np.asarray(truth.sample_approx(1, jax.random.key(0))(everywhere))[:, 0]
+
 # Sensors are sparse in the west and dense in the east.
-signal = np.sin(points[:, 0] / 45) * np.cos(points[:, 1] / 30)
-sensors = np.flatnonzero(rng.random(300_000) < 0.2 * (points[:, 0] / 600) ** 2)
+sensors = np.flatnonzero(rng.random(300_000) < 0.1 * (points[:, 0] / 600) ** 4)
 y = signal[sensors] + 0.1 * rng.standard_normal(len(sensors))
 data = gpx.Dataset(graph.index(sensors), y[:, None])
 
-smoothness = paramax.non_trainable(PositiveReal(2.0))
-kernel = GraphKernel(graph, lengthscale=10.0, smoothness=smoothness)
+kernel = GraphKernel(graph, lengthscale=30.0, smoothness=smoothness)
 prior = GraphPrior(kernel, gpx.mean_functions.Constant())
 model, _ = gpx.fit_scipy(
     model=prior * gpx.likelihoods.Gaussian(obs_stddev=0.3),

@@ -96,7 +96,7 @@ def plot_prediction(
         coordinates=points,
         ax=right,
         title="Standard deviation",
-        cmap="YlOrRd",
+        cmap="plasma",
     )
     if marked is not None:
         for ax in axes:

@@ -80,7 +80,9 @@ class EigenBasis:
 
     def coefficients(self, filter: Any, variance: Any) -> Float[Array, " m"]:
         """Weights for which the mean variance over the vertices is ``variance``."""
-        return _weights(filter, variance, self.values, len(self.vectors))
+        # JAX remembers an array's dtype from its first use, across 64-bit modes.
+        values = np.astype(self.values, jnp.result_type(float)) if isinstance(self.values, np.ndarray) else self.values
+        return _weights(filter, variance, values, len(self.vectors))
 
     def entries(
         self,

@@ -1,5 +1,6 @@
 """Maximises the evidence over hyperparameters and over a few model structures."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import equinox as eqx
 import gpjax as gpx
 import jax.numpy as jnp
 import numpy as np
-from gpjax.parameters import NonNegativeReal, PositiveReal
+from gpjax.parameters import NonNegativeReal
 from jaxtyping import Float
 from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
@@ -70,7 +71,7 @@ def build_model(
     prior = GraphPrior(
         kernel, gpx.mean_functions.Zero(), jitter=1e-9, solver=structure.solver
     )
-    return prior * gpx.likelihoods.Gaussian(PositiveReal(values["noise"]))
+    return prior * gpx.likelihoods.Gaussian(values["noise"])
 
 
 def plan(model: Any, data: gpx.Dataset) -> Any:
@@ -81,10 +82,10 @@ def plan(model: Any, data: gpx.Dataset) -> Any:
     return posterior
 
 
-def _parameter(posterior: Any, name: str) -> Any:
+def _parameter(kernel: Any, likelihood: Any, name: str) -> Any:
     if name == "noise":
-        return posterior.likelihood.obs_stddev
-    parts = getattr(posterior.prior.kernel, "kernels", [posterior.prior.kernel])
+        return likelihood.obs_stddev
+    parts = getattr(kernel, "kernels", [kernel])
     return parts[1].variance if name == "feature_variance" else getattr(parts[0], name)
 
 
@@ -94,9 +95,12 @@ def _loss(logs: Float[Array, " k"], posterior: Any, names: tuple[str, ...]) -> A
     """Compiled once per graph and shape, so that refitting costs no compilation."""
 
     def where(tree: Any) -> list[Any]:
-        return [_parameter(tree, name) for name in names]
+        return [_parameter(tree[0].kernel, tree[1], name) for name in names]
 
-    return -eqx.tree_at(where, posterior, list(jnp.exp(logs))).log_marginal_likelihood
+    parts = posterior.prior, posterior.likelihood
+    prior, likelihood = eqx.tree_at(where, parts, list(jnp.exp(logs)))
+    moved = dataclasses.replace(posterior, prior=prior, likelihood=likelihood)
+    return -moved.log_marginal_likelihood
 
 
 def _typical_weight(laplacian: Laplacian) -> float:

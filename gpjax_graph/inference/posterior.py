@@ -1,6 +1,7 @@
 """What the posteriors of all solvers share."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -58,8 +59,7 @@ class GraphPosterior(Posterior):
         return self._factorise().evidence
 
     def factorised(self) -> "GraphPosterior":
-        state = self._factorise()
-        return eqx.tree_at(lambda p: p.state, self, state, is_leaf=lambda x: x is None)
+        return dataclasses.replace(self, state=self._factorise())
 
     def _state(self) -> Any:
         return self._factorise() if self.state is None else self.state
