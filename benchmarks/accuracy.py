@@ -43,7 +43,9 @@ def pems():
     graph, speed = load("pems", "speed")
     scores = []
     for train, test in splits("pems", np.flatnonzero(np.isfinite(speed))):
-        mean, std = noisy_prediction(GraphGPRegressor(graph).fit(train, speed[train]), test)
+        mean, std = noisy_prediction(
+            GraphGPRegressor(graph).fit(train, speed[train]), test
+        )
         errors, unit = speed[test] - mean, speed[train].std(ddof=1)
         nll = -norm.logpdf(errors / unit, scale=std / unit).sum()
         scores.append([np.sqrt(np.mean(errors**2)), nll])
@@ -64,7 +66,9 @@ def classify(label, name, features=None):
         gp = GraphGPClassifier(graph, features=features).fit(train, topic[train])
         probabilities = gp.predict_proba(test)
         right = gp.classes_[probabilities.argmax(axis=1)] == topic[test]
-        scores.append([right.mean(), calibration_error(probabilities.max(axis=1), right)])
+        scores.append(
+            [right.mean(), calibration_error(probabilities.max(axis=1), right)]
+        )
     header = ["", "accuracy", "ECE", "accuracy, 10 random", "ECE, 10 random"]
     print_table(label, header, [summary(label, scores)])
 

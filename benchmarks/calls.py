@@ -13,7 +13,12 @@ from tasks import edge_table
 
 def import_times():
     times = {}
-    for module in ("gpjax", "gpjax_graph", "gpjax_graph.estimators", "gpjax_graph.plotting"):
+    for module in (
+        "gpjax",
+        "gpjax_graph",
+        "gpjax_graph.estimators",
+        "gpjax_graph.plotting",
+    ):
         start = perf_counter()
         __import__(module)
         times[f"import {module}"] = [perf_counter() - start]
@@ -49,13 +54,17 @@ def time_calls(name):
     source, target, _, size = edge_table(name)
     rng, network = np.random.default_rng(0), nx.empty_graph(size)
     network.add_edges_from(zip(source.tolist(), target.tolist(), strict=True))
-    graph = timed("from_edges", lambda: gg.Graph.from_edges(source, target, None, range(size)))
+    graph = timed(
+        "from_edges", lambda: gg.Graph.from_edges(source, target, None, range(size))
+    )
     timed("from_networkx", lambda: gg.Graph.from_networkx(network))
     adjacency = graph.laplacian() < 0
     timed("from_adjacency", lambda: gg.Graph.from_adjacency(adjacency))
     timed("index, laplacian", lambda: (graph.index(graph.labels), graph.laplacian()))
     noise = rng.standard_normal((size, 32))
-    signal = timed("aggregate_features", lambda: gg.aggregate_features(noise, graph, hops=8))
+    signal = timed(
+        "aggregate_features", lambda: gg.aggregate_features(noise, graph, hops=8)
+    )
     y = np.asarray(signal[:, 0] / signal[:, 0].std()) + 0.2 * noise[:, 1]
     count = min(size // 2, 500)
     train, test = rng.permutation(size)[: 2 * count].reshape(2, -1)
@@ -69,18 +78,30 @@ def time_calls(name):
     if timed("gram", lambda: kernel.gram(data.X).as_matrix()) is not None:
         timed("DiffusionKernel.gram", lambda: gg.DiffusionKernel(graph).gram(data.X))
         timed("RandomWalkKernel.gram", lambda: gg.RandomWalkKernel(graph).gram(data.X))
-        model = gg.GraphPrior(kernel, gpx.mean_functions.Zero()) * gpx.likelihoods.Gaussian()
-        fit = {"objective": lambda m, d: -gpx.objectives.conjugate_mll(m, d), "verbose": False}
+        model = (
+            gg.GraphPrior(kernel, gpx.mean_functions.Zero())
+            * gpx.likelihoods.Gaussian()
+        )
+        fit = {
+            "objective": lambda m, d: -gpx.objectives.conjugate_mll(m, d),
+            "verbose": False,
+        }
         timed("fit_scipy", lambda: gpx.fit_scipy(model=model, train_data=data, **fit))
         posterior = timed("condition", lambda: model.condition(data))
         timed("predict", lambda: posterior(x, covariance="diagonal").variance)
         timed("loo", posterior.loo)
-        regressor, classifier = estimators.GraphGPRegressor(graph), estimators.GraphGPClassifier(graph)
+        regressor, classifier = (
+            estimators.GraphGPRegressor(graph),
+            estimators.GraphGPClassifier(graph),
+        )
         timed("regressor.fit", lambda: regressor.fit(fold := folds(), y[fold]))
         timed("regressor.predict", lambda: regressor.predict(test, return_std=True))
         timed("regressor.sample_y", lambda: regressor.sample_y(test, 10))
         timed("classifier.fit", lambda: classifier.fit(fold := folds(), y[fold] > 0))
-        timed("plot_correlation", lambda: plotting.plot_correlation(graph, kernel, 0).figure.canvas.draw())
+        timed(
+            "plot_correlation",
+            lambda: plotting.plot_correlation(graph, kernel, 0).figure.canvas.draw(),
+        )
     timed("plot_values", lambda: plotting.plot_values(graph, y).figure.canvas.draw())
     timed("plot_filter", lambda: plotting.plot_filter(kernel).figure.canvas.draw())
     return times
@@ -88,7 +109,9 @@ def time_calls(name):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("graphs", nargs="+", help="as tree-40, attachment-2500, knn-25000")
+    parser.add_argument(
+        "graphs", nargs="+", help="as tree-40, attachment-2500, knn-25000"
+    )
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:

@@ -151,6 +151,15 @@ def resolvent(run):
         figures("`road_ny`, GeometricKernels", truncated_peer(run), road),
     ]
     print_table("Resolvent basis", FIGURES, rows)
+    steps = [
+        [
+            name,
+            1e3
+            * run("evaluation", "ours", name, 500, 20, repeats=20).get("seconds", 0),
+        ]
+        for name in ("pubmed", "road_ny")
+    ]
+    print_table("A training step once the blocks exist", ["graph", "ms"], steps)
 
 
 def choice(run):
@@ -166,7 +175,9 @@ def choice(run):
         )
         seconds = [result.get("seconds", float("inf")) for result in (auto, *forced)]
         label = f"`{case[0]}`, {case[1]}"
-        rows.append([label, auto.get("solver"), *seconds, seconds[0] / min(seconds[1:])])
+        rows.append(
+            [label, auto.get("solver"), *seconds, seconds[0] / min(seconds[1:])]
+        )
     header = ["graph, observed", "chosen", "auto (s)", "spectral (s)", "precision (s)"]
     print_table("The automatic choice", [*header, "auto ÷ best"], rows)
 

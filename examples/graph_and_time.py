@@ -28,6 +28,7 @@ model, _ = gpx.fit_scipy(
 space, time = model.prior.kernel.kernels
 errors = model.condition(data)(x[test], covariance="diagonal").mean - flow[test]
 print(
-    f"lengthscales: {val(space.lengthscale):.1f} edges, {val(time.lengthscale):.1f} hours"
+    f"lengthscales: {val(space.lengthscale):.1f} edges, "
+    f"{val(time.lengthscale):.1f} hours"
 )
 print(f"held-out RMSE {np.sqrt(np.mean(errors**2)):.3f}, with noise of 0.2")

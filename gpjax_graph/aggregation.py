@@ -128,8 +128,8 @@ def aggregate_features(
 ) -> Shaped[Array, "N ..."]:
     """Aggregate vertex features over each vertex and its neighbours, ``hops`` times.
 
-    Rows follow ``graph.labels``, or a pandas index. ``mode`` is a module, or a string, which is then
-    pre-fitted on this graph.
+    Rows follow ``graph.labels``, or a pandas index. ``mode`` is a module, or a
+    string, which is then pre-fitted on this graph.
     """
     graph = as_numbered_graph(graph)
     if not isinstance(mode, NeighbourAggregation):

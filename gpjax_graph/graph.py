@@ -60,7 +60,14 @@ class Graph:
 
     @classmethod
     def from_adjacency(cls, a: Any, labels: Any = None) -> "Graph":
-        """From a symmetric matrix of weights, dense or sparse; zero means no edge."""
+        """From a symmetric matrix of weights, dense or sparse; zero means no edge.
+
+        A pandas table brings its own labels, unless ``labels`` replaces them.
+        """
+        if hasattr(a, "columns"):
+            if set(a.columns) == set(a.index):
+                a = a.loc[:, a.index]
+            labels = a.index if labels is None else labels
         matrix, resolution = as_sparse(a, "adjacency matrix")
         size = matrix.shape[0]
         given = as_labels(range(size) if labels is None else labels, "labels")

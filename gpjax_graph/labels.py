@@ -27,14 +27,14 @@ def as_labels(values: Any, name: str) -> Shaped[Host, " n"]:
             f"{name} must be one column of labels; got shape {array.shape}. "
             "Pass tuple labels as a list of tuples."
         )
-    if array.dtype == bool and len(array):
-        raise ValueError(f"{name} must be labels, not a mask; use labels[mask].")
     if array.dtype.kind == "M":
         array = array.astype("datetime64[us]")
     if array.dtype == object and all(
         issubclass(kind, numbers.Real) for kind in set(map(type, array))
     ):
         array = np.array(array.tolist())
+    if array.dtype == bool and len(array):
+        raise ValueError(f"{name} must be labels, not a mask; use labels[mask].")
     if array.dtype.kind in "iuf":
         with np.errstate(invalid="ignore"):
             whole = array.astype(np.int64)

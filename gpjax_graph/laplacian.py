@@ -51,7 +51,7 @@ class Laplacian:
     def derived(
         self, make: Callable[..., Any], *arguments: Hashable, **hints: Any
     ) -> Any:
-        """``make(self, *arguments)``, computed once; ``hints`` only affect its speed."""
+        """``make(self, *arguments)``, computed once; ``hints`` only affect speed."""
         key = (make, *arguments)
         if key not in self.cache:
             with self._lock:

@@ -42,7 +42,7 @@ def plot_values(
     title: Any = None,
     **scatter: Any,
 ) -> Axes:
-    """Colour each vertex by its value, grey where NaN; other keywords go to ``scatter``."""
+    """Colour each vertex by its value, grey if NaN; keywords go to ``scatter``."""
     graph = as_graph(graph)
     points = _points(graph, coordinates)
     values = np.asarray(in_vertex_order(values, graph, "values"), dtype=float)
@@ -55,14 +55,16 @@ def plot_values(
     if not large:  # beyond this the vertices cover the edges
         _draw_edges(ax, graph, points)
     colours = plt.get_cmap(scatter.pop("cmap", None)).with_extremes(bad="0.8")
-    style = {
+    style: dict[str, Any] = {
         "s": _marker_area(graph),
         "linewidths": 0,
         "rasterized": large,
         "zorder": 2,
     }
     style |= {"marker": "s" if large else "o", "plotnonfinite": True}
-    dots = ax.scatter(*points.T, c=values.ravel(), cmap=colours, **(style | scatter))
+    dots = ax.scatter(
+        points[:, 0], points[:, 1], c=values.ravel(), cmap=colours, **(style | scatter)
+    )
     ax.figure.colorbar(dots, ax=ax, shrink=0.8)
     ax.set_aspect("equal", adjustable="datalim")
     ax.set_axis_off()
@@ -170,7 +172,7 @@ def _points(graph: Graph, coordinates: Any) -> Float[Host, "N 2"]:
     points = np.asarray(in_vertex_order(coordinates, graph, "coordinates"), dtype=float)
     if points.shape[1:] != (2,) or not np.isfinite(points).all():
         raise ValueError(
-            f"coordinates needs two finite numbers per vertex; got shape {points.shape}."
+            f"coordinates needs two finite numbers per vertex; got {points.shape}."
         )
     return points
 
@@ -194,7 +196,7 @@ def _draw_edges(ax: Axes, graph: Graph, points: Float[Host, "N 2"]) -> None:
 
 def _ring(ax: Axes, points: Float[Host, "n 2"], area: float, label: str | None) -> None:
     many = len(points) > 1000
-    style = {
+    style: dict[str, Any] = {
         "markerfacecolor": "none",
         "markeredgewidth": 0.1 if many else min(area / 30, 1.0),
     }

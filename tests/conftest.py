@@ -9,6 +9,8 @@ from gpjax_graph import Graph
 
 jax.config.update("jax_enable_x64", True)
 os.environ["MPLBACKEND"] = "Agg"
+# Workers inherit this; their BLAS threads would otherwise fight over the cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.fixture

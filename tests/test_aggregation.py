@@ -37,7 +37,9 @@ def test_values_and_gradients_match_dense_sums(mode, seed):
     on_edges = (np.arange(40)[:, None] == graph.neighbour_list[0]) / divisor
     x = rng.standard_normal((linked.sum(), 2, 3))
     assert_close(module(x, graph), np.tensordot(on_edges, x, 1))
-    assert_close(jax.jit(lambda *a: module.forward(*a))(x, graph), np.tensordot(on_edges, x, 1))
+    assert_close(
+        jax.jit(lambda *a: module.forward(*a))(x, graph), np.tensordot(on_edges, x, 1)
+    )
     assert_close(jax.jacrev(module)(x[:, 0, 0], graph), on_edges)
 
     two_hops = np.linalg.matrix_power((linked + np.eye(40)) / divisor, 2)

@@ -27,6 +27,7 @@ def test_every_way_in_gives_networkx_laplacians(seed):
         Graph.from_networkx(g),
         Graph.from_edges(*ends, weights, vertices=list(g)),
         Graph.from_adjacency(adjacency, labels=list(g)),
+        Graph.from_adjacency(nx.to_pandas_adjacency(g).iloc[:, ::-1]),
         Graph.from_adjacency(adjacency.toarray(), labels=list(g)),
     ):
         assert graph.labels.tolist() == list(range(12))
@@ -146,6 +147,11 @@ def test_unknown_labels_are_listed_together():
         Graph.from_networkx(nx.path_graph("abc")).index(["y", "a", "x"])
     with pytest.raises(ValueError, match=r"-1.0, 1\.5, 3"):
         Graph.from_networkx(nx.path_graph(3)).index([3, -1, 1.5])
+
+
+def test_a_mask_is_not_taken_for_labels():
+    with pytest.raises(ValueError, match="mask"):
+        Graph.from_networkx(nx.path_graph(3)).index([True, False, True])
 
 
 def test_immutable_and_copyable():

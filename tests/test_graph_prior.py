@@ -37,6 +37,11 @@ class Slope(gpx.mean_functions.AbstractMeanFunction):
         return self.slope * x
 
 
+class ScaledNoise(NonNegativeReal):
+    def unwrap(self):
+        return super().unwrap() * jnp.linspace(0.1, 1, 60)
+
+
 def known_noise(count):
     return paramax.non_trainable(NonNegativeReal(jnp.linspace(0.1, 1, count)))
 
@@ -51,6 +56,12 @@ CASES = {
     "N rows with repeats": (RNG.integers(60, size=60), {}, {}, "gram"),
     "many repeats": (RNG.integers(60, size=200), {}, {}, "weights"),
     "known noise": (SHUFFLED, {}, {"noise": known_noise(60)}, "gram"),
+    "known noise, learned scale": (
+        SHUFFLED,
+        {},
+        {"noise": ScaledNoise(jnp.array(0.5))},
+        "gram",
+    ),
     "by vertex": (SHUFFLED[:54], {"normalise": "vertex"}, {}, "gram"),
     "truncated": (SHUFFLED[:50], {"num_eigenpairs": 10}, {}, "weights"),
     "truncated, by vertex, known noise": (

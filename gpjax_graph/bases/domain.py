@@ -103,8 +103,7 @@ class StaticDomain(Domain):
     def basis_for(
         self, gram_of: Int[Array, " n"] | None
     ) -> EigenBasis | ResolventBasis:
-        concrete = gram_of is not None and not is_traced(gram_of)
-        wanted = np.unique(gram_of) if concrete else None
+        wanted = None if gram_of is None or is_traced(gram_of) else np.unique(gram_of)
         count = None if gram_of is None else len(gram_of if wanted is None else wanted)
         # Once made, the resolvents keep serving sets that they can hold, so that one
         # model's covariances all come from one basis.

@@ -70,7 +70,7 @@ class EigenBasis:
         return self._on_device[dtype]
 
     def rows(self, vertices: Int[Array, " n"]) -> Float[Array, "n m"]:
-        """Concrete vertices are gathered here, so a compiled fit holds only their rows."""
+        """Gathers concrete vertices now, so that a compiled fit holds only those."""
         if not is_traced(vertices):
             vertices = np.asarray(vertices)
             if len(vertices) > 1 and (np.diff(vertices) == 1).all():
@@ -81,7 +81,11 @@ class EigenBasis:
     def coefficients(self, filter: Any, variance: Any) -> Float[Array, " m"]:
         """Weights for which the mean variance over the vertices is ``variance``."""
         # JAX remembers an array's dtype from its first use, across 64-bit modes.
-        values = np.astype(self.values, jnp.result_type(float)) if isinstance(self.values, np.ndarray) else self.values
+        values = (
+            np.astype(self.values, jnp.result_type(float))
+            if isinstance(self.values, np.ndarray)
+            else self.values
+        )
         return _weights(filter, variance, values, len(self.vectors))
 
     def entries(
@@ -145,7 +149,7 @@ class EigenBasis:
     def directions(
         self, filter: Any, weights: Float[Array, " m"]
     ) -> Float[Array, "k m"]:
-        """The ways in which the filter's parameters can move the weights, if they are few."""
+        """How the filter's parameters can move the weights; empty if they are many."""
         parameters, unflatten = _parameters(filter)
         parameters, weights = jax.lax.stop_gradient((parameters, weights))
         if parameters.size > _MOST_DIRECTIONS:

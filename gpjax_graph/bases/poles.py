@@ -57,8 +57,13 @@ def require_block_memory(count: int) -> None:
 def sweep_seconds(laplacian: Laplacian, count: int) -> float:
     """A rough time on two cores for one pass over the poles."""
     order = fronts(laplacian)
-    per_pole = order.flops / 6e9 + buffer_size(order) / 4e7 + 2e-4 * count + 0.02
+    per_pole = order.flops / 1e10 + buffer_size(order) / 5e7 + 1e-4 * count + 0.01
     return _TYPICAL_FUNCTIONS / 2 * (per_pole + 4e-8 * count**2)
+
+
+def columns_seconds(laplacian: Laplacian, count: int) -> float:
+    """Likewise for the covariance of ``count`` vertices with every vertex."""
+    return _TYPICAL_FUNCTIONS / 2 * 8e-8 * count * laplacian.size
 
 
 class _Block:
@@ -199,7 +204,7 @@ class Resolvents:
             yield pole * solve(pole, buffer)
 
     def _stored(self, rows: Host, columns: Host) -> tuple[Host, Host] | None:
-        """Stored functions and the places of these pairs in them, solving if need be."""
+        """Stored functions and these pairs' places in them, solving if need be."""
         with self._lock:
             for block, pair in itertools.product(
                 list(self._blocks), [(rows, columns), (columns, rows)]
@@ -226,7 +231,7 @@ class Resolvents:
             solved = map(block.pack, self._solved(block.rows, block.columns))
             block.fill(solved, len(self.poles))
             self._blocks.appendleft(block)
-            return block.data, block.locate(rows, columns)
+            return self._stored(rows, columns)
 
     def declare(self, vertices: Int[Host, " n"]) -> None:
         """Make sure that the blocks of this set are stored."""

@@ -1,4 +1,4 @@
-"""The resolvent basis: a least-squares fit of the filter, with a checked error bound."""
+"""The resolvent basis: a least-squares fit of the filter, with a checked bound."""
 
 from typing import Any, NamedTuple
 

@@ -74,7 +74,7 @@ def eigenpairs(
 
 
 def _separate(laplacian: Laplacian, values: Float[Host, " m"]) -> Int[Host, " cuts"]:
-    """The counts at which ascending ``values`` can be cut without splitting a repeat."""
+    """Where ascending ``values`` can be cut without splitting a repeat."""
     resolution = 1e-8 * values[1:] + 8 * laplacian.round_off * laplacian.upper_bound
     return np.flatnonzero(np.diff(values) > resolution) + 1
 

@@ -18,6 +18,11 @@ def elimination(laplacian: Laplacian, power: int = 1) -> Elimination:
     return laplacian.derived(_elimination, power)
 
 
+def known_elimination(laplacian: Laplacian) -> Elimination | None:
+    """The order for L itself, if it has been computed already."""
+    return laplacian.cache.get((_elimination, 1))
+
+
 def fronts(laplacian: Laplacian, power: int = 1) -> Elimination:
     """The same order, grouped for the multifrontal factorisation."""
     return laplacian.derived(_fronts, power)

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -11,16 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
-from gpjax_graph.aggregation import aggregate_features
 from gpjax_graph.checks import check_count, check_option, listing
-from gpjax_graph.estimators import search
-from gpjax_graph.graph import Graph, as_graph, in_vertex_order
+from gpjax_graph.estimators import fitting, search
+from gpjax_graph.estimators.features import feature_tables
+from gpjax_graph.graph import Graph, as_graph
 from gpjax_graph.laplacian import as_laplacian
 from gpjax_graph.typing import Array, Host
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def in_64_bit(method: Callable[P, R]) -> Callable[P, R]:
@@ -45,6 +48,8 @@ class GraphGP(BaseEstimator):
         solver: ``"auto"``, ``"spectral"`` or ``"precision"``.
         max_iter: The most L-BFGS iterations per candidate model.
     """
+
+    _least_noise = 0.0
 
     def __init__(
         self,
@@ -87,8 +92,8 @@ class GraphGP(BaseEstimator):
             y = y[:, 0]
         if y.shape != positions.shape:
             raise ValueError(
-                f"vertices has {len(positions):,} labels but y has shape {y.shape}; give "
-                "one value of y per vertex."
+                f"vertices has {len(positions):,} labels but y has shape {y.shape}; "
+                "give one value of y per vertex."
             )
         if not len(y):
             raise ValueError("vertices and y are empty; give at least one observation.")
@@ -97,8 +102,9 @@ class GraphGP(BaseEstimator):
     @staticmethod
     def _refuse_missing(graph: Graph, positions: Int[Host, " missing"]) -> None:
         if len(positions):
+            where = listing(graph.labels[positions].tolist())
             raise ValueError(
-                f"y is missing, NaN or infinite at {listing(graph.labels[positions].tolist())}. "
+                f"y is missing, NaN or infinite at {where}. "
                 "Leave unobserved vertices out of the data."
             )
 
@@ -109,51 +115,35 @@ class GraphGP(BaseEstimator):
         check_option("normalise", self.normalise, ("auto", "mean", "vertex"))
         check_option("solver", self.solver, ("auto", "spectral", "precision"))
         nu = self.smoothness
-        if not (nu == "auto" or (isinstance(nu, numbers.Real) and 0 < nu < np.inf)):
+        if not (
+            nu == "auto" or (isinstance(nu, numbers.Real) and 0 < float(nu) < np.inf)
+        ):
             raise ValueError(
                 f"smoothness must be 'auto' or a positive number; got {nu!r}."
             )
         max_iter = check_count("max_iter", self.max_iter)
         for name in ("_fitted", "_posterior"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         self.graph_, self._positions, self._targets = graph, positions, targets
         self._laplacian = as_laplacian(graph)
-        self._features = self._prepared_features(graph)
-        settings = (
-            self.normalise,
-            nu if nu == "auto" else float(nu),
-            self.solver,
-            max_iter,
-        )
-        self._fitted = fitted = search.search(self._laplacian, self._data(), *settings)
-        self.normalise_ = fitted.structure.normalise
-        self.smoothness_ = float(
-            fitted.structure.smoothness or fitted.values["smoothness"]
-        )
-        self.lengthscale_ = fitted.values["lengthscale"]
-        self.n_evaluations_ = fitted.evaluations
-
-    def _prepared_features(self, graph: Graph) -> Float[Host, "N F"]:
-        """Free of units, averaged over neighbours, centred, and of mean square norm 1."""
-        if self.features is None:
-            return np.empty((graph.num_vertices, 0))
-        table = np.asarray(in_vertex_order(self.features, graph, "features"))
-        try:
-            table = table.astype(float).reshape(len(table), -1)
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"features must be numbers ({error}); one-hot encode categories."
-            ) from None
-        if (bad := ~np.isfinite(table).all(axis=1)).any():
-            raise ValueError(
-                f"features has NaN or infinite values at {listing(graph.labels[bad].tolist())}. "
-                "Impute them first."
+        normalise, nu = self.normalise, None if nu == "auto" else float(nu)
+        tables, fits = feature_tables(self.features, graph, self.hops), []
+        for table in tables:
+            self._features = table
+            data = self._data()
+            problem = fitting.Problem(
+                self._laplacian, data, self._least_noise, max_iter
             )
-        table = table[:, np.ptp(table, axis=0) > 0]
-        table = (table - table.mean(axis=0)) / table.std(axis=0)
-        table = np.asarray(aggregate_features(table, graph, "mean", self.hops))
-        table = table - table.mean(axis=0)
-        return table / (np.sqrt(np.sum(table**2) / len(table)) or 1.0)
+            fits.append(search.search(problem, normalise, nu, self.solver))
+            normalise = fits[0].structure.normalise
+        best = search.best_of(fits)
+        self._features, self._fitted = tables[best], fits[best]
+        structure, values, _, _, trouble = fits[best]
+        self.normalise_, self.lengthscale_ = structure.normalise, values["lengthscale"]
+        self.smoothness_ = structure.smoothness or values["smoothness"]
+        self.n_evaluations_ = sum(fit.evaluations for fit in fits)
+        if trouble:
+            warnings.warn(f"The fit did not converge: {trouble}", ConvergenceWarning, 4)
 
     def _inputs(self, positions: Int[Host, " n"]) -> Float[Array, "n columns"]:
         return jnp.asarray(np.column_stack([positions, self._features[positions]]))
@@ -163,7 +153,7 @@ class GraphGP(BaseEstimator):
 
     @in_64_bit
     def inputs(self, vertices: Any) -> Float[Array, "n columns"]:
-        """The rows that ``model_`` takes for these labels: the vertex, then its features."""
+        """The rows that ``model_`` takes: the vertex number, then its features."""
         check_is_fitted(self)
         return self._inputs(self.graph_.positions(vertices))
 
@@ -173,7 +163,7 @@ class GraphGP(BaseEstimator):
         """The fitted GPJax model, in scaled units. It needs 64-bit mode."""
         check_is_fitted(self)
         columns, fitted = 1 + self._features.shape[1], self._fitted
-        return search.build_model(
+        return fitting.build_model(
             self._laplacian, columns, fitted.structure, fitted.values
         )
 
@@ -182,7 +172,7 @@ class GraphGP(BaseEstimator):
     def posterior_(self) -> Any:
         """``model_`` conditioned on the scaled training data."""
         if "_posterior" not in vars(self):
-            self._posterior = search.plan(self.model_, self._data()).factorised()
+            self._posterior = fitting.plan(self.model_, self._data()).factorised()
         return self._posterior
 
     def _latent(self, vertices: Any) -> tuple[Float[Host, "n p"], Float[Host, " n"]]:

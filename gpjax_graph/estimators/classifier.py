@@ -17,9 +17,13 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
     """GP classification from vertex labels to classes; ``GraphGP`` lists the arguments.
 
     It regresses on one indicator per class, which keeps inference exact with every
-    solver. Probabilities are a softmax of mean over standard deviation, with a
-    sharpness fitted to the leave-one-out predictions of the training data.
+    solver. Probabilities are a softmax of the square roots of the predicted indicators,
+    with a sharpness fitted to the leave-one-out predictions of the training data.
     """
+
+    # A class is a random draw, never a noiseless reading. Without a floor, a few
+    # neighbours that agree exactly can pull the evidence to zero noise.
+    _least_noise = 0.5
 
     @in_64_bit
     def fit(self, vertices: Any, y: Any) -> "GraphGPClassifier":
@@ -40,19 +44,16 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
         self._frequencies = indicators.mean(axis=0)
         self._scale = float(np.sqrt(indicators.var(axis=0).mean())) or 1.0
         self._fit(graph, positions, (indicators - self._frequencies) / self._scale)
-        self._sharpness = _sharpness(self._scores(*self._left_out()), indicators)
+        self._sharpness = _sharpness(self._scores(self._left_out()[0]), indicators)
         return self
 
-    def _scores(
-        self, mean: Float[Host, "n p"], variance: Float[Host, " n"]
-    ) -> Float[Host, "n p"]:
-        return (mean + self._frequencies / self._scale) / np.sqrt(variance)[:, None]
+    def _scores(self, mean: Float[Host, "n p"]) -> Float[Host, "n p"]:
+        return np.sqrt(np.maximum(self._scale * mean + self._frequencies, 0))
 
     @in_64_bit
     def predict_proba(self, vertices: Any) -> Float[Host, "n classes"]:
         """One column per entry of ``classes_``."""
-        mean, variance = self._latent(vertices)
-        scores = self._scores(mean, variance + self._fitted.values["noise"] ** 2)
+        scores = self._scores(self._latent(vertices)[0])
         return softmax(self._sharpness * scores, axis=1)
 
     def predict(self, vertices: Any) -> Host:

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from gpjax.parameters import val
 
 from gpjax_graph.bases import poles, spectrum
 from gpjax_graph.bases.domain import StaticDomain
@@ -114,7 +115,7 @@ def _eigen_method(
     vertices = kernel.vertices_of(data.X)
     uniform = (
         kernel.normalise == "mean"
-        and all(jnp.size(x) <= 1 for x in jax.tree.leaves(likelihood.obs_stddev))
+        and jnp.size(val(likelihood.obs_stddev)) == 1
         and not is_traced(vertices)
     )
     parts = prior, likelihood, data

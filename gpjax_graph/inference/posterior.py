@@ -145,8 +145,8 @@ def _noise(stddev: Any, jitter: Any, count: int) -> Array:
     variance = jnp.square(val(stddev))
     if variance.size not in (1, count):
         raise ValueError(
-            f"obs_stddev has {variance.size} values for {count} observations; give one, "
-            "or one per observation."
+            f"obs_stddev has {variance.size} values for {count} observations; give "
+            "one, or one per observation."
         )
     return jnp.broadcast_to(variance.reshape(-1) + jitter, (count,))
 

@@ -16,7 +16,7 @@ from gpjax.parameters import val
 from jaxtyping import Float, Int
 
 from gpjax_graph.bases.eigen import eigen_basis
-from gpjax_graph.bases.structure import elimination, fronts
+from gpjax_graph.bases.structure import elimination, fronts, known_elimination
 from gpjax_graph.inference.posterior import Draws, GraphPosterior, loo_densities
 from gpjax_graph.inference.spectral import gram_evidence
 from gpjax_graph.inference.trust import Region, guarded, trusted_region
@@ -37,8 +37,11 @@ _ALTERNATIVES = (
 
 def require_factor_memory(laplacian: Laplacian, smoothness: int) -> None:
     """The factor, the values on its pattern, and the fronts of the selected inverse."""
-    entries = elimination(laplacian, smoothness).entries
     work = f"The sparse factor of this graph at smoothness {smoothness}"
+    if (known := known_elimination(laplacian)) is not None and smoothness > 1:
+        # Powers only add fill, so a hopeless graph need not be ordered twice.
+        require_memory(24 * known.entries, f"{work}, and even at 1,", _ALTERNATIVES)
+    entries = elimination(laplacian, smoothness).entries
     require_memory(
         24 * entries + 12 * buffer_size(fronts(laplacian, smoothness)),
         work,

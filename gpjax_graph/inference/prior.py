@@ -9,10 +9,10 @@ from gpjax.likelihoods import Gaussian
 
 from gpjax_graph.bases import spectrum
 from gpjax_graph.bases.domain import ALWAYS_EIGEN
-from gpjax_graph.inference.noise import without_plateau
 from gpjax_graph.checks import check_count, check_option, is_traced
 from gpjax_graph.inference import choice, precision, spectral
 from gpjax_graph.inference.dense import GPJaxPosterior
+from gpjax_graph.inference.noise import without_plateau
 from gpjax_graph.inference.posterior import with_mean
 from gpjax_graph.kernels import AbstractGraphKernel, GraphKernel
 from gpjax_graph.kernels.base import graph_kernels_in
@@ -60,8 +60,8 @@ class GraphPrior(gpx.Prior):
 
     def sample_approx(self, num_samples: Any, key: Any, num_features: Any = 100) -> Any:
         """Sample functions; with a graph kernel they are exact, despite the name."""
-        kernel = self.kernel
-        if not isinstance(kernel, AbstractGraphKernel):
+        kernel: Any = self.kernel
+        if not isinstance(self.kernel, AbstractGraphKernel):
             return super().sample_approx(num_samples, key, num_features)
         count = check_count("num_samples", num_samples)
         smoothness = choice.precision_smoothness(self, self._decomposition_seconds)
@@ -99,7 +99,7 @@ class GraphModel(gpx.ConjugateModel):
                 return GPJaxPosterior(self.prior, self.likelihood, train_data)
         if not is_traced(y) and not np.isfinite(np.asarray(y)).all():
             raise ValueError(
-                "y has NaN or infinite values. Leave unobserved vertices out of the data."
+                "y has NaN or infinite values. Leave unobserved vertices out."
             )
         posterior = choice.plan(self.prior, self.likelihood, train_data)
         return posterior if is_traced(self, train_data) else posterior.factorised()

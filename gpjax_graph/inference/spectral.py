@@ -23,8 +23,8 @@ from gpjax_graph.checks import is_traced
 from gpjax_graph.inference.dense import DensePosterior, Factor
 from gpjax_graph.inference.posterior import Draws, GraphPosterior, in_chunks
 from gpjax_graph.linalg import gaussian, host
-from gpjax_graph.linalg.gram import WeightedGram
 from gpjax_graph.linalg.gaussian import log_density, logdet_and_solve
+from gpjax_graph.linalg.gram import WeightedGram
 from gpjax_graph.typing import Array, Host
 
 _CHUNK = 2**23  # numbers
@@ -376,5 +376,5 @@ def _condition_weights(
     root = _root(weights)
     cholesky = jnp.linalg.cholesky(_whitened_precision(information, root))
     spread = solve_triangular(cholesky, jnp.diag(root), lower=True)
-    solved = _regress(information, rows, scales, weights, *data)
-    return Coefficients(*solved, jnp.zeros_like(root), spread)
+    evidence, alpha, mean = _regress(information, rows, scales, weights, *data)
+    return Coefficients(evidence, alpha, mean, jnp.zeros_like(root), spread)

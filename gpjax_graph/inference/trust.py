@@ -29,7 +29,7 @@ class Region(NamedTuple):
 
     def describe(self) -> str:
         return (
-            f"the precision solver's trusted region, which for this graph and smoothness "
+            "the precision solver's trusted region, which for this graph at smoothness "
             f"{self.smoothness} is lengthscale <= {self.longest_lengthscale:.4g} and "
             f"variance / noise variance <= {MOST_SIGNAL_TO_NOISE:g}. Beyond it the "
             "precision matrix is too ill-conditioned. Use a lower smoothness, a trend "

@@ -124,7 +124,7 @@ class AbstractGraphKernel(AbstractKernel):
                 chosen = np.arange(0)
             if x.ndim > 2 or len(chosen) != 1:
                 raise ValueError(
-                    "A graph kernel reads one column of vertex numbers, but got rows of "
+                    "A graph kernel reads one column of vertices, but got rows of "
                     f"{columns} with active_dims={self.active_dims}. Name the vertex "
                     "column, as in active_dims=[0], or pass vertices with shape (n, 1)."
                 )

@@ -176,7 +176,7 @@ class SpectralKernel(AbstractGraphKernel):
 
 
 class _Function(eqx.Module):
-    """Keeps a plain function out of the leaves, which ``gpx.fit`` needs to be arrays."""
+    """Keeps a plain function out of the leaves, where ``gpx.fit`` needs arrays."""
 
     function: Any = eqx.field(static=True)
 

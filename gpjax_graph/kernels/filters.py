@@ -15,7 +15,7 @@ def _from_logs(logs: Float[Array, " m"]) -> Float[Array, " m"]:
 
 
 class Matern(eqx.Module):
-    """(2ν/ℓ² + λ)^(-ν) (Borovitskiy et al., 2021), in logs so that it cannot overflow."""
+    """(2ν/ℓ² + λ)^(-ν) (Borovitskiy et al., 2021), in logs against overflow."""
 
     lengthscale: Any
     smoothness: Any

@@ -43,7 +43,9 @@ def positive(
             raise ValueError(f"{name} must be positive and finite; got {value.item()}.")
     if wrapped:
         return given
-    return wrapper(jnp.asarray(given if value is None else value, dtype=float))
+    if value is not None and not shape:
+        return wrapper(float(value))  # as GPJax's own are, so they share compilations
+    return wrapper(jnp.asarray(given, dtype=float))
 
 
 def frozen_whole_value(parameter: Any) -> int | None:

@@ -24,8 +24,8 @@ class InverseBlocks:
     """Blocks of (A + zI)⁻¹ as Wᵀ D⁻¹ W, with W = L⁻¹ E for unit vectors E.
 
     A unit vector's forward solve only touches its path to the root, so the cost follows
-    the vertices asked for. D⁻¹ W is kept for the last square block, usually the observed
-    vertices, so that predictions need not invert the large dense root again.
+    the vertices asked for. D⁻¹ W is kept for the last square block, usually the
+    observed vertices, so that predictions need not invert the dense root again.
     """
 
     def __init__(self, frontal: Frontal) -> None:
@@ -33,7 +33,7 @@ class InverseBlocks:
         self._kept: tuple[Host, dict[complex, _Solved]] = np.empty(0), {}
 
     def solver(self, rows: Int[Host, " n"], columns: Int[Host, " m"]) -> Solver:
-        """A function of a shift and a buffer, which it factorises into, giving the block."""
+        """The block as a function of a shift and of a buffer to factorise into."""
         size = len(self.frontal.front)
         few, many = sorted([len(rows), len(columns)])
         by_paths = few * size > _PATH_COST * many and 4 * many < size
@@ -128,7 +128,10 @@ class _Paths:
 
     def solve(self, buffer: Inexact[Host, " buffer"]) -> _Solved:
         """W."""
-        solved, waiting = {}, collections.defaultdict(list)
+        solved: _Solved = {}
+        waiting: dict[int, list[tuple[Host, slice, Host]]] = collections.defaultdict(
+            list
+        )
         for front, span, starts, offset, p, width, parent, rows in self.steps:
             low = span.start
             work = np.zeros((width, span.stop - low), buffer.dtype)

@@ -20,7 +20,7 @@ from gpjax_graph.typing import Host, Sparse
 
 class _Batch(NamedTuple):
     start: int  # in the flat buffer of all fronts
-    count: int
+    fronts: int
     pivots: int
     width: int
     parent_rows: Int[Host, "count boundary"]  # buffer offset of each row in the parent
@@ -30,8 +30,8 @@ class _Batch(NamedTuple):
     def of(
         self, buffer: Inexact[Host, " buffer"]
     ) -> Inexact[Host, "count width width"]:
-        stop = self.start + self.count * self.width**2
-        return buffer[self.start : stop].reshape(self.count, self.width, self.width)
+        stop = self.start + self.fronts * self.width**2
+        return buffer[self.start : stop].reshape(self.fronts, self.width, self.width)
 
     def in_parents(self) -> Int[Host, "count boundary boundary"]:
         return self.parent_rows[:, :, None] + self.parent_columns[:, None, :]

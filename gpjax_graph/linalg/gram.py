@@ -14,7 +14,7 @@ _MOST_BYTES = 1e9
 
 
 class WeightedGram:
-    """The weights that a fit visits, and their derivatives, span a few dozen directions.
+    """The weights that a fit visits, and their slopes, span a few dozen directions.
 
     Each new direction's matrix is computed once and stored, after which a step no
     longer depends on the number of weights. Triangles are lower, in Fortran order.
@@ -71,7 +71,7 @@ class WeightedGram:
         return gram
 
     def pull_back(self, slope: Float[Host, "n n"], stored: bool) -> Float[Host, " m"]:
-        """The transpose of ``lower``; if ``stored``, projected on the stored directions."""
+        """The transpose of ``lower``; if ``stored``, only along those directions."""
         if stored:
             packed = lapack.dtrttp(slope, uplo="L")[0]
             along = blas.dgemv(1.0, self.blocks[: self.used].T, packed, trans=1)

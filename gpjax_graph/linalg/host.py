@@ -66,7 +66,8 @@ def to_device(array: Any) -> Array:
 
 def remember_last(function: Callable[..., Any]) -> Callable[..., Any]:
     """Skip a repeat of the previous call, which ``fit_scipy`` makes at every step."""
-    lock, last = threading.Lock(), []
+    lock = threading.Lock()
+    last: list[Any] = []
 
     def remembering(*arguments: Host) -> Any:
         with lock:

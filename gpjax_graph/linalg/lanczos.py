@@ -32,7 +32,7 @@ class ShiftInvert:
         return splu(shifted, "NATURAL", diag_pivot_thresh=0.0, options=options)
 
     def count_below(self, value: float) -> int:
-        """By Sylvester's law of inertia; Lanczos alone can miss repeated eigenvalues."""
+        """By Sylvester's law of inertia, since Lanczos can miss repeats."""
         return int(np.sum(self._factorise(-value).U.diagonal() < 0))
 
     def lowest(
