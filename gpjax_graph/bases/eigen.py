@@ -10,17 +10,21 @@ import numpy as np
 import paramax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Float, Int
-from scipy.linalg import blas
 
 from gpjax_graph.bases.spectrum import eigenpairs, whole_count
 from gpjax_graph.checks import is_traced, refuse_if
 from gpjax_graph.laplacian import Laplacian
 from gpjax_graph.linalg import host
+from gpjax_graph.linalg.eager import Backend, host_or_jit
 from gpjax_graph.linalg.gram import WeightedGram
 from gpjax_graph.typing import Array
 
 _SMALLEST_ON_HOST = 1e8  # multiplications
 _MOST_DIRECTIONS = 6
+
+
+class BuiltIn(eqx.Module):
+    """A filter that is valid for all parameter values, and runs on NumPy arrays too."""
 
 
 def filter_values(
@@ -37,7 +41,7 @@ def filter_values(
             f"got {values.shape}."
         )
     top = jax.lax.stop_gradient(jnp.max(values))
-    if not getattr(filter, "always_valid", False):
+    if not isinstance(filter, BuiltIn):
         values = refuse_if(
             values,
             ~(jnp.isfinite(top) & (top > 0))
@@ -80,13 +84,13 @@ class EigenBasis:
 
     def coefficients(self, filter: Any, variance: Any) -> Float[Array, " m"]:
         """Weights for which the mean variance over the vertices is ``variance``."""
-        # JAX remembers an array's dtype from its first use, across 64-bit modes.
-        values = (
-            np.astype(self.values, jnp.result_type(float))
-            if isinstance(self.values, np.ndarray)
-            else self.values
-        )
-        return _weights(filter, variance, values, len(self.vectors))
+        values = self.values
+        if isinstance(values, np.ndarray):
+            # A copy: JAX remembers an array's dtype from its first use, in any mode.
+            values = values.astype(jnp.result_type(float))
+        filter, variance = paramax.unwrap((filter, variance))
+        weigh = _built_in_weights if isinstance(filter, BuiltIn) else _checked_weights
+        return weigh(filter, variance, values, len(self.vectors))
 
     def entries(
         self,
@@ -96,17 +100,7 @@ class EigenBasis:
     ) -> Float[Array, "n k"]:
         left = self.rows(rows)
         right = left if columns is rows else self.rows(columns)
-        if not _stays_on_host(left, weights, right):
-            return _product(left, weights, right)
-        scale = np.asarray(weights)
-        left, right = (
-            (left * scale, right) if len(left) <= len(right) else (left, right * scale)
-        )
-        return host.to_device(
-            blas.dgemm(1.0, right.T, left.T, trans_a=1).T
-            if left.size and right.size
-            else left @ right.T
-        )
+        return _product(left, weights, right)
 
     def gram(
         self, filter: Any, weights: Float[Array, " m"], vertices: Int[Array, " n"]
@@ -164,12 +158,7 @@ class EigenBasis:
     def diagonal(
         self, weights: Float[Array, " m"], vertices: Int[Array, " n"]
     ) -> Float[Array, " n"]:
-        rows = self.rows(vertices)
-        if _stays_on_host(rows, weights):
-            return host.to_device(
-                np.einsum("nm,m,nm->n", rows, np.asarray(weights), rows)
-            )
-        return weighted_squares(rows, weights)
+        return weighted_squares(self.rows(vertices), weights)
 
     def divisors(
         self, weights: Float[Array, " m"], vertices: Int[Array, " n"]
@@ -184,11 +173,6 @@ class EigenBasis:
         )
 
 
-def _stays_on_host(*arrays: Array) -> bool:
-    """A one-off product of concrete arrays is done before XLA could compile it."""
-    return jax.default_backend() == "cpu" and not is_traced(arrays)
-
-
 def _parameters(filter: Any) -> tuple[Array, Callable[[Array], Any]]:
     """A filter's arrays as one vector, and the way back."""
     arrays, rest = eqx.partition(filter, eqx.is_inexact_array)
@@ -196,11 +180,21 @@ def _parameters(filter: Any) -> tuple[Array, Callable[[Array], Any]]:
     return flat, lambda flat: eqx.combine(unravel(flat), rest)
 
 
+def _normalised(on: Any, weights: Array, variance: Any, size: int) -> Array:
+    weights = on.where(weights < 0, 0, weights)
+    return weights * (on.reshape(variance, ()) * size / weights.sum())
+
+
+@host_or_jit
+def _built_in_weights(
+    on: Backend, filter: Any, variance: Any, values: Array, size: int
+) -> Array:
+    return _normalised(on.np, filter(values), variance, size)
+
+
 @eqx.filter_jit
-def _weights(filter: Any, variance: Any, values: Array, size: int) -> Array:
-    weights = filter_values(filter, jnp.asarray(values))
-    weights = jnp.where(weights < 0, 0, weights)
-    return weights * (jnp.reshape(paramax.unwrap(variance), ()) * size / weights.sum())
+def _checked_weights(filter: Any, variance: Any, values: Array, size: int) -> Array:
+    return _normalised(jnp, filter_values(filter, jnp.asarray(values)), variance, size)
 
 
 @jax.jit
@@ -208,18 +202,23 @@ def _gather(vectors: Array, vertices: Array) -> Array:
     return jnp.take(vectors, vertices, axis=0, mode="clip")
 
 
-@jax.jit
-def _product(left: Array, weights: Array, right: Array) -> Array:
+@host_or_jit
+def _product(on: Backend, left: Array, weights: Array, right: Array) -> Array:
     # Scaling the shorter side makes the derivative in the weights cheaper too.
-    if len(left) <= len(right):
-        return jnp.einsum("nm,km->nk", left * weights, right, precision="highest")
-    return jnp.einsum("nm,km->nk", left, right * weights, precision="highest")
+    left, right = (
+        (left * weights, right) if len(left) <= len(right) else (left, right * weights)
+    )
+    if on.np is np:
+        return left @ right.T
+    return jnp.einsum("nm,km->nk", left, right, precision="highest")
 
 
-@jax.jit
+@host_or_jit
 def weighted_squares(
-    rows: Float[Array, "n m"], weights: Float[Array, " m"]
+    on: Backend, rows: Float[Array, "n m"], weights: Float[Array, " m"]
 ) -> Float[Array, " n"]:
+    if on.np is np:
+        return np.einsum("nm,m,nm->n", rows, weights, rows)
     # In this order XLA finds no product of constants to fold at compile time.
     return jnp.sum(rows * weights * rows, axis=1)
 

@@ -1,6 +1,5 @@
 """Posteriors that factorise the Gram matrix of the observations."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +7,11 @@ import jax.numpy as jnp
 import lineax as lx
 from gpjax import Dataset
 from gpjax.conditioning import ExactPosterior
-from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Float
 
 from gpjax_graph.inference.posterior import Draws, GraphPosterior, in_chunks
-from gpjax_graph.linalg.gaussian import dense_log_density, factor_logdet, log_density
+from gpjax_graph.linalg.eager import Backend, host_or_jit
+from gpjax_graph.linalg.gaussian import dense_log_density, log_density
 from gpjax_graph.typing import Array
 
 
@@ -61,7 +60,7 @@ class DensePosterior(GraphPosterior):
                 kernel.gram(x).as_matrix() if dense else lx.diagonal(kernel.diagonal(x))
             )
             cross = kernel.cross_covariance(x, self.train_data.X)
-            return _moments(state, cross, prior, dense)
+            return _moments(state, cross, prior)
 
         return moments(x) if dense else in_chunks(moments, x, self._chunk_rows())
 
@@ -77,26 +76,27 @@ class DensePosterior(GraphPosterior):
         return lambda x: jnp.stack([sample(x) - mean(x) for sample in samplers], axis=1)
 
 
-@jax.jit
-def _factorise(gram: Array, noise: Array, residual: Array) -> Factor:
-    cholesky = jnp.linalg.cholesky(gram + jnp.diag(noise))
-    alpha = cho_solve((cholesky, True), residual)
-    misfit = jnp.sum(residual * alpha)
-    return Factor(
-        log_density(factor_logdet(cholesky), misfit, alpha.shape), alpha, cholesky
-    )
+@host_or_jit
+def _factorise(on: Backend, gram: Array, noise: Array, residual: Array) -> Factor:
+    cholesky = on.linalg.cholesky(gram + on.np.diag(noise), lower=True)
+    alpha = on.linalg.cho_solve((cholesky, True), residual)
+    logdet = 2 * on.np.log(cholesky.diagonal()).sum()
+    evidence = log_density(logdet, (residual * alpha).sum(), alpha.shape)
+    return Factor(on.np.asarray(evidence), alpha, cholesky)
 
 
-@jax.jit
-def _inverse_diagonal(cholesky: Array) -> Array:
-    identity = jnp.eye(len(cholesky), dtype=cholesky.dtype)
-    return jnp.sum(solve_triangular(cholesky, identity, lower=True) ** 2, axis=0)
+@host_or_jit
+def _inverse_diagonal(on: Backend, cholesky: Array) -> Array:
+    identity = on.np.eye(len(cholesky), dtype=cholesky.dtype)
+    return (on.linalg.solve_triangular(cholesky, identity, lower=True) ** 2).sum(axis=0)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@host_or_jit
 def _moments(
-    state: Factor, cross: Array, prior: Array, dense: bool
+    on: Backend, state: Factor, cross: Array, prior: Array
 ) -> tuple[Array, Array]:
-    explained = solve_triangular(state.cholesky, cross.T, lower=True)
-    reduction = explained.T @ explained if dense else jnp.sum(explained**2, axis=0)
-    return cross @ state.alpha, prior - reduction
+    explained = on.linalg.solve_triangular(state.cholesky, cross.T, lower=True)
+    mean = on.np.einsum("kn,np->kp", cross, state.alpha)
+    if prior.ndim == 2:
+        return mean, prior - explained.T @ explained
+    return mean, prior - on.np.einsum("nk,nk->k", explained, explained)

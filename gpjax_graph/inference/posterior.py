@@ -16,6 +16,7 @@ from gpjax.parameters import val
 from jaxtyping import Float
 
 from gpjax_graph.checks import check_count, check_option, is_traced
+from gpjax_graph.linalg.eager import Backend, host_or_jit
 from gpjax_graph.resources import require_memory
 from gpjax_graph.typing import Array
 
@@ -66,11 +67,13 @@ class GraphPosterior(Posterior):
 
     @property
     def residual(self) -> Float[Array, "n p"]:
-        return self.train_data.y - self.prior.mean_function(self.train_data.X)
+        return _subtract(self.train_data.y, self.prior.mean_function(self.train_data.X))
 
     @property
     def _noise(self) -> Float[Array, " n"]:
-        return _noise(self.likelihood.obs_stddev, self.prior.jitter, self.train_data.n)
+        return _noise(
+            val(self.likelihood.obs_stddev), self.prior.jitter, self.train_data.n
+        )
 
     @property
     def representer_weights(self) -> Float[Array, "n p"]:
@@ -125,6 +128,9 @@ class GraphPosterior(Posterior):
         )
 
 
+_subtract = host_or_jit(lambda _, a, b: a - b)
+
+
 def with_mean(prior: Any, draws: Draws) -> Draws:
     def sample(test_inputs: Any) -> Float[Array, "np samples"]:
         values = prior.mean_function(test_inputs)[:, :, None] + draws(test_inputs)
@@ -140,27 +146,30 @@ def loo_densities(
     return -0.5 * (jnp.log(2 * jnp.pi * variances) + errors.T**2 / variances).ravel()
 
 
-@eqx.filter_jit
-def _noise(stddev: Any, jitter: Any, count: int) -> Array:
-    variance = jnp.square(val(stddev))
+@host_or_jit
+def _noise(on: Backend, stddev: Any, jitter: Any, count: int) -> Array:
+    variance = on.np.square(stddev)
     if variance.size not in (1, count):
         raise ValueError(
             f"obs_stddev has {variance.size} values for {count} observations; give "
             "one, or one per observation."
         )
-    return jnp.broadcast_to(variance.reshape(-1) + jitter, (count,))
+    return on.np.full(count, variance.reshape(-1) + jitter)
 
 
-@jax.jit
+@host_or_jit
 def _by_column(
-    prior_mean: Array, mean: Array, spread: Array, jitter: Any
+    on: Backend, prior_mean: Array, mean: Array, spread: Array, jitter: Any
 ) -> tuple[Array, Array]:
     """The layout of ``MultiOutputGaussian``: all rows of one column, then the next."""
     columns, mean = mean.shape[1], (prior_mean + mean).T.ravel()
     if spread.ndim == 1:
-        return mean, jnp.tile(jnp.maximum(spread, 0) + jitter, columns)
-    spread += jitter * jnp.eye(len(spread), dtype=spread.dtype)
-    return mean, jax.scipy.linalg.block_diag(*[spread] * columns)
+        return mean, on.np.tile(on.np.maximum(spread, 0) + jitter, columns)
+    spread = spread + jitter * on.np.eye(len(spread), dtype=spread.dtype)
+    return mean, on.linalg.block_diag(*[spread] * columns)
+
+
+_joined = host_or_jit(lambda on, parts, rows: on.np.concatenate(parts)[:rows])
 
 
 def in_chunks(function: Callable[[Array], Any], x: Array, rows: int) -> Any:
@@ -176,4 +185,4 @@ def in_chunks(function: Callable[[Array], Any], x: Array, rows: int) -> Any:
         parts = jax.lax.map(function, x[padded])
         return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: len(x)], parts)
     parts = [jax.block_until_ready(function(chunk)) for chunk in np.asarray(x)[padded]]
-    return jax.tree.map(lambda *a: jnp.concatenate(a)[: len(x)], *parts)
+    return jax.tree.map(lambda *a: _joined(a, len(x)), *parts)

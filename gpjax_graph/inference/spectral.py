@@ -23,6 +23,7 @@ from gpjax_graph.checks import is_traced
 from gpjax_graph.inference.dense import DensePosterior, Factor
 from gpjax_graph.inference.posterior import Draws, GraphPosterior, in_chunks
 from gpjax_graph.linalg import gaussian, host
+from gpjax_graph.linalg.eager import Backend, host_or_jit
 from gpjax_graph.linalg.gaussian import log_density, logdet_and_solve
 from gpjax_graph.linalg.gram import WeightedGram
 from gpjax_graph.typing import Array, Host
@@ -187,17 +188,16 @@ class _CoefficientPosterior(GraphPosterior):
         return _as_function(self.prior.kernel, _sample(state, key, count))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@host_or_jit
 def _moments(
-    state: Coefficients, rows: Array, scales: Array, dense: bool
+    on: Backend, state: Coefficients, rows: Array, scales: Array, dense: bool
 ) -> tuple[Array, Array]:
     mean, mixed = scales[:, None] * (rows @ state.mean), rows @ state.root.T
     if dense:
         spread = (rows * state.variances) @ rows.T + mixed @ mixed.T
         return mean, scales[:, None] * spread * scales
-    return mean, scales**2 * (
-        weighted_squares(rows, state.variances) + jnp.sum(mixed**2, 1)
-    )
+    own = on.np.einsum("nm,nm->n", rows * state.variances, rows)
+    return mean, scales**2 * (own + (mixed**2).sum(axis=1))
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -18,6 +18,7 @@ from jaxtyping import Float, Int
 from gpjax_graph.bases.domain import Domain, make_domain
 from gpjax_graph.checks import check_option, is_traced, vertex_numbers
 from gpjax_graph.kernels.parameters import positive
+from gpjax_graph.linalg.eager import Backend, host_or_jit
 from gpjax_graph.resources import require_memory
 from gpjax_graph.typing import Array
 
@@ -169,16 +170,16 @@ class AbstractGraphKernel(AbstractKernel):
         """What the process is multiplied by at each vertex."""
         if self.normalise == "mean":
             return np.ones(len(vertices), jnp.result_type(float))
-        return _scales(self.variance, basis.divisors(coefficients, vertices))
+        return _scales(val(self.variance), basis.divisors(coefficients, vertices))
 
 
-@eqx.filter_jit
-def _scales(variance: Any, diagonal: Array) -> Array:
-    return jnp.sqrt(val(variance)) * jax.lax.rsqrt(diagonal)
+@host_or_jit
+def _scales(on: Backend, variance: Any, diagonal: Array) -> Array:
+    return on.np.sqrt(variance) / on.np.sqrt(diagonal)
 
 
-@jax.jit
-def _scaled(matrix: Array, left: Array, right: Array) -> Array:
+@host_or_jit
+def _scaled(_: Backend, matrix: Array, left: Array, right: Array) -> Array:
     return left[:, None] * matrix * right
 
 

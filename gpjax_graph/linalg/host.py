@@ -59,11 +59,6 @@ def call(
     return [jax.lax.bitcast_convert_type(result, dtype) for result in results]
 
 
-def to_device(array: Any) -> Array:
-    """Unlike ``jnp.asarray``, this never compiles."""
-    return jax.device_put(np.asarray(array, jnp.result_type(float)))
-
-
 def remember_last(function: Callable[..., Any]) -> Callable[..., Any]:
     """Skip a repeat of the previous call, which ``fit_scipy`` makes at every step."""
     lock = threading.Lock()
