@@ -160,7 +160,7 @@ def evaluation(side, task, repeats):
     return {"seconds": np.median(times[1:]), "early": np.median(times[1:6])}
 
 
-def random_walk_workflow(side, task, steps=20, patience=240):
+def random_walk_workflow(side, task, steps=20, patience=180):
     """fast-graph-gp: 10 walks of length 10 per vertex, then Adam.
 
     It takes no new step after ``patience`` seconds, which flatters its time.

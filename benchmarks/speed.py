@@ -166,7 +166,7 @@ def choice(run):
     """solver="auto" against each forced solver, with smoothness frozen at 2."""
     cases = [("tree-40", 0.5), ("attachment-2500", 0.1), ("attachment-2500", 0.9)]
     cases += [("knn-2500", 0.1), ("knn-2500", 0.9), ("tree-2500", 0.5)]
-    cases += [("attachment-25000", 200), ("knn-25000", 200), ("tree-25000", 200)]
+    cases += [("knn-25000", 200), ("tree-25000", 200)]
     rows = []
     for case in cases:
         auto, *forced = (
@@ -188,7 +188,7 @@ def scaling(run):
     sizes = [side**2 for side in (32, 50, 100, 200, 500, 1000)]
     sides = {
         "gpjax_graph": ("workflow", "ours", sizes, {"smoothness": 2}),
-        "GPJax": ("workflow", "gpjax", [1024, 2500, 4900], {"smoothness": 2}),
+        "GPJax": ("workflow", "gpjax", sizes[:2], {"smoothness": 2}),
         "GeometricKernels, 500 eigenpairs": (
             "truncated_workflow",
             "geometric",
@@ -199,7 +199,9 @@ def scaling(run):
     }
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
     for label, (program, side, reach, options) in sides.items():
-        results = [run(program, side, f"grid-{n}", 0.1, 20, **options) for n in reach]
+        results = [
+            run(program, side, f"streets-{n}", 0.1, 20, **options) for n in reach
+        ]
         for ax, key in zip(axes, ("seconds", "gigabytes"), strict=True):
             ax.loglog(reach, [r.get(key) for r in results], "o-", label=label)
             ax.set(xlabel="vertices", ylabel=key)

@@ -21,10 +21,12 @@ def read_table(graph, table):
 
 def generated_edges(family, size):
     rng = np.random.default_rng(0)
-    if family == "grid":
+    if family in ("grid", "streets"):
         ids = np.arange(size).reshape(round(size**0.5), -1)
         across = np.c_[ids[:, :-1].ravel(), ids[:, 1:].ravel()]
-        return np.r_[across, np.c_[ids[:-1].ravel(), ids[1:].ravel()]]
+        down = np.c_[ids[:-1].ravel(), ids[1:].ravel()]
+        share = 1.0 if family == "grid" else 0.25
+        return np.r_[across, down[rng.random(len(down)) < share]]
     if family == "tree":
         return np.c_[rng.integers(np.arange(1, size)), np.arange(1, size)]
     if family == "knn":

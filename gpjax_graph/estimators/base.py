@@ -50,6 +50,7 @@ class GraphGP(BaseEstimator):
     """
 
     _least_noise = 0.0
+    _normalised_laplacian = False
 
     def __init__(
         self,
@@ -125,7 +126,7 @@ class GraphGP(BaseEstimator):
         for name in ("_fitted", "_posterior"):
             self.__dict__.pop(name, None)
         self.graph_, self._positions, self._targets = graph, positions, targets
-        self._laplacian = as_laplacian(graph)
+        self._laplacian = as_laplacian(graph.laplacian(self._normalised_laplacian))
         normalise, nu = self.normalise, None if nu == "auto" else float(nu)
         tables, fits = feature_tables(self.features, graph, self.hops), []
         for table in tables:

@@ -23,7 +23,8 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
 
     # A class is a random draw, never a noiseless reading. Without a floor, a few
     # neighbours that agree exactly can pull the evidence to zero noise.
-    _least_noise = 0.5
+    _least_noise = 0.6
+    _normalised_laplacian = True
 
     @in_64_bit
     def fit(self, vertices: Any, y: Any) -> "GraphGPClassifier":
@@ -62,9 +63,10 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
 
 
 def _sharpness(scores: Float[Host, "n p"], indicators: Float[Host, "n p"]) -> float:
-    # Softened targets (Platt, 1999) keep it finite when no prediction is wrong.
+    # One imagined observation, split over the classes, keeps it finite when no
+    # prediction is wrong.
     count, classes = indicators.shape
-    targets = (count * indicators + 1) / (count + classes)
+    targets = (count * indicators + 1 / classes) / (count + 1)
 
     def loss(log_sharpness: float) -> float:
         return -np.sum(targets * log_softmax(np.exp(log_sharpness) * scores, axis=1))

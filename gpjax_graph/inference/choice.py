@@ -170,7 +170,7 @@ def plan(prior: Any, likelihood: Any, data: Any) -> GraphPosterior:
             and kernel.domain.can_decompose()
         )
         sparse = PrecisionPosterior(prior, likelihood, data, smoothness, rescue)
-        if not rescue or is_traced(kernel, likelihood) or sparse.is_trusted():
+        if not rescue or sparse.is_trusted():
             return sparse
         kernel.domain.eigen()
     posterior: GraphPosterior

@@ -17,6 +17,7 @@ from jaxtyping import Float, Int
 
 from gpjax_graph.bases.eigen import eigen_basis
 from gpjax_graph.bases.structure import elimination, fronts, known_elimination
+from gpjax_graph.checks import is_traced
 from gpjax_graph.inference.posterior import Draws, GraphPosterior, loo_densities
 from gpjax_graph.inference.spectral import gram_evidence
 from gpjax_graph.inference.trust import Region, guarded, trusted_region
@@ -125,9 +126,9 @@ class PrecisionPosterior(GraphPosterior):
         return region, excess, (self._vertices, u, variance, noise, self.residual)
 
     def is_trusted(self) -> bool:
-        """For concrete parameters."""
-        with jax.ensure_compile_time_eval():
-            return bool(judge(self.prior.kernel, self.smoothness, self._noise)[3] <= 0)
+        """False only if the parameters are known to be outside the region."""
+        excess = judge(self.prior.kernel, self.smoothness, self._noise)[3]
+        return is_traced(excess) or bool(excess <= 0)
 
     def _stiffness(self) -> float:
         return 100.0 * (self.train_data.y.size + 100)
