@@ -32,6 +32,7 @@ class ReflectedSoftplus(paramax.AbstractUnwrappable):
 
 @jax.jit
 def _reflected(raw: Array, knee: Array) -> Array:
+    knee = jax.lax.stop_gradient(knee)
     tangent = jax.nn.softplus(knee) + jax.nn.sigmoid(knee) * (raw - knee)
     return jnp.where(raw >= knee, jax.nn.softplus(raw), jnp.abs(tangent))
 
@@ -44,5 +45,5 @@ def without_plateau(likelihood: Any) -> Any:
     (raw,), (knee,) = map(
         jax.tree.leaves, (stddev, PositiveReal(_KNEE * stddev.unwrap()))
     )
-    reflected = ReflectedSoftplus(raw, paramax.non_trainable(knee))
+    reflected = ReflectedSoftplus(raw, knee)
     return eqx.tree_at(lambda tree: tree.obs_stddev, likelihood, reflected)

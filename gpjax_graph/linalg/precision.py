@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse as sp
 from jaxtyping import Float
+from threadpoolctl import ThreadpoolController
 
 from gpjax_graph.linalg import host
 from gpjax_graph.linalg.cholmod import Pattern
@@ -21,6 +23,9 @@ from gpjax_graph.resources import progress
 from gpjax_graph.typing import Array, Host, Sparse
 
 _SLOW_PATTERN = 200_000
+# NumPy and sparsax each bring a BLAS whose idle threads spin while the other works.
+# Below this size that costs more than threads gain.
+_THREADED_FLOPS = 1e10
 
 
 class PrecisionMatrix:
@@ -41,9 +46,18 @@ class PrecisionMatrix:
         self._buffer = np.empty(self._frontal.size)
         self._steps = 0
         self._values = host.remember_last(self._assemble)
-        self.logdet = host.remember_last(self._logdet)
-        self.gradient = host.remember_last(self._gradient)
-        self.solve = host.remember_last(self._solve)
+        self._blas = ThreadpoolController().select(user_api="blas")
+        self._threads = 1 if order.flops < _THREADED_FLOPS else None
+        self.logdet = self._operation(self._logdet)
+        self.gradient = self._operation(self._gradient)
+        self.solve = self._operation(self._solve)
+
+    def _operation(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def limited(*arguments: Host) -> Any:
+            with self._blas.limit(limits=self._threads):
+                return method(*arguments)
+
+        return host.remember_last(limited)
 
     def _binomial(self, u: Host) -> Float[Host, " power"]:
         ks = range(1, self.power + 1)
