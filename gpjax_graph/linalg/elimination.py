@@ -17,7 +17,9 @@ from gpjax_graph.typing import Host, Sparse
 _CANDIDATE_SHARE = 0.15
 _SMALL_CORE = 48
 _FLOPS_PER_MOVE = 60
-# A front this wide is beyond any machine, so there is no point in ordering further.
+# With this many vertices left and this many entries among them already, the factor is
+# out of reach, so the rest is counted as dense.
+_HOPELESS_ENTRIES = 2e9
 _HOPELESS_WIDTH = 50_000
 
 
@@ -77,7 +79,8 @@ def eliminate(cliques: Sparse) -> Elimination:
         pivot_of = _independent_pivots(cliques, degree + rng.random(len(alive)), count)
         merged = np.flatnonzero(pivot_of >= 0)
         is_core = 3 * sizes[merged].max() >= 2 * len(alive) or len(alive) <= _SMALL_CORE
-        if is_core or sizes.max() > _HOPELESS_WIDTH:
+        filled = np.minimum(degree, len(alive)).sum()
+        if is_core or (len(alive) > _HOPELESS_WIDTH and filled > _HOPELESS_ENTRIES):
             front[alive] = rounds[-1]
             lengths.append(np.zeros(1, int))
             rounds.append(rounds[-1] + 1)

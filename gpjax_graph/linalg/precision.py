@@ -44,6 +44,7 @@ class PrecisionMatrix:
         self._terms = np.stack([self.pattern.values_of(term) for term in powers])
         self._frontal = Frontal(self.pattern.marks.imag, order)
         self._buffer = np.empty(self._frontal.size)
+        self._typical_degree = 0.6 * float(matrix.diagonal().mean())
         self._steps = 0
         self._values = host.remember_last(self._assemble)
         self._blas = ThreadpoolController().select(user_api="blas")
@@ -65,13 +66,24 @@ class PrecisionMatrix:
             [math.comb(self.power, k) * math.exp(-k * float(u)) for k in ks]
         )
 
+    def _pivot(self, u: Host) -> float:
+        """A typical pivot, which P is divided by.
+
+        sparsax adds the pivots' logs naively. Left large, the sum's round-off on a
+        million vertices is enough to stall a line search.
+        """
+        return (1 + self._typical_degree * math.exp(-float(u))) ** self.power
+
     def _assemble(self, u: Host, d: Float[Host, " N"]) -> Float[Host, " entries"]:
-        values = np.einsum("k,ke->e", self._binomial(u), self._terms)
-        values[self.pattern.diagonal] += 1 + d
+        values = np.einsum("k,ke->e", self._binomial(u) / self._pivot(u), self._terms)
+        values[self.pattern.diagonal] += (1 + d) / self._pivot(u)
         return values
 
     def _logdet(self, u: Host, d: Float[Host, " N"]) -> list[float]:
-        return [self.pattern.logdet(self._values(u, d))]
+        return [
+            self.pattern.logdet(self._values(u, d))
+            + self.size * math.log(self._pivot(u))
+        ]
 
     def _gradient(self, u: Host, d: Float[Host, " N"]) -> list[Any]:
         """Of log det P; the part in d is the diagonal of P⁻¹."""
@@ -83,16 +95,16 @@ class PrecisionMatrix:
             frontal = self._frontal
             frontal.values = self._values(u, d)
             frontal.factorise(0.0, self._buffer)
-            diagonal = frontal.inverse_diagonal(self._buffer)
+            diagonal = frontal.inverse_diagonal(self._buffer) / self._pivot(u)
         inverse = self._buffer[frontal.entry_at]
         inverse[self.pattern.diagonal] /= 2  # entries off it stand for two each
-        traces = 2 * np.einsum("ke,e->k", self._terms, inverse)
+        traces = 2 * np.einsum("ke,e->k", self._terms, inverse) / self._pivot(u)
         return [-(np.arange(1, self.power + 1) * self._binomial(u)) @ traces, diagonal]
 
     def _solve(
         self, rhs: Float[Host, "N k"], u: Host, d: Float[Host, " N"]
     ) -> list[Host]:
-        return [self.pattern.solve(self._values(u, d), rhs)]
+        return [self.pattern.solve(self._values(u, d), rhs) / self._pivot(u)]
 
     def curvature(self, step: Host, u: Host, d: Float[Host, " N"]) -> Host:
         """The Hessian of log det P along ``step`` in (u, d), by central differences."""
@@ -116,7 +128,7 @@ class PrecisionMatrix:
 
     def posterior_noise(self, white: Host, u: Host, d: Host) -> list[Host]:
         """Draws from N(0, P⁻¹)."""
-        return [self.pattern.colour(self._values(u, d), white)]
+        return [self.pattern.colour(self._values(u, d), white) / self._pivot(u) ** 0.5]
 
 
 def prior_noise(
