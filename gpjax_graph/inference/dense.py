@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from gpjax_graph.inference.posterior import Draws, GraphPosterior, in_chunks
 from gpjax_graph.linalg.eager import Backend, host_or_jit
-from gpjax_graph.linalg.gaussian import dense_log_density, log_density
+from gpjax_graph.linalg.gaussian import dense_log_density, factor_logdet, log_density
 from gpjax_graph.typing import Array
 
 
@@ -80,7 +80,7 @@ class DensePosterior(GraphPosterior):
 def _factorise(on: Backend, gram: Array, noise: Array, residual: Array) -> Factor:
     cholesky = on.linalg.cholesky(gram + on.np.diag(noise), lower=True)
     alpha = on.linalg.cho_solve((cholesky, True), residual)
-    logdet = 2 * on.np.log(cholesky.diagonal()).sum()
+    logdet = factor_logdet(cholesky)
     evidence = log_density(logdet, (residual * alpha).sum(), alpha.shape)
     return Factor(on.np.asarray(evidence), alpha, cholesky)
 

@@ -146,9 +146,8 @@ class PrecisionPosterior(GraphPosterior):
 
         if not self.rescue:
             return guarded(region, self._stiffness(), sparse(*problem), excess)
-        spectral = functools.partial(
-            self._spectral_evidence
-        )  # cond hashes its branches
+        # cond hashes its branches, and a bound method would hash our tracers.
+        spectral = functools.partial(self._spectral_evidence)
         return jax.lax.cond(excess <= 0, sparse, spectral, *problem)
 
     def _spectral_evidence(

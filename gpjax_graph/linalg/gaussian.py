@@ -22,8 +22,9 @@ def log_density(logdet: Any, misfit: Any, shape: tuple[int, ...]) -> Any:
     return -0.5 * (misfit + columns * (logdet + rows * np.log(2 * np.pi)))
 
 
-def factor_logdet(factor: Float[Array, "n n"]) -> Float[Array, ""]:
-    return 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
+def factor_logdet(factor: Float[Array, "n n"]) -> Any:
+    """From a Cholesky factor, in NumPy or in JAX."""
+    return 2 * factor.__array_namespace__().log(factor.diagonal()).sum()
 
 
 @jax.custom_jvp
@@ -75,7 +76,7 @@ def weighted_log_density(
     if info:
         return failed
     solution = lapack.dpotrs(factor, residual, lower=1)[0]
-    logdet = 2 * np.log(factor[diagonal]).sum()
+    logdet = factor_logdet(factor)
     value = log_density(logdet, np.sum(residual * solution), residual.shape)
 
     # The derivative in the covariance is (α αᵀ - p Σ⁻¹) / 2.
