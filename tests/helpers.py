@@ -54,6 +54,16 @@ def dense_kernel(laplacian, filter, variance=1.0, normalise="mean", count=None):
     return variance * matrix / diagonal.mean()
 
 
+def dense_posterior(prior, seen, residual, noise):
+    """Means, covariance and evidence, by the textbook formulas."""
+    noisy = prior[np.ix_(seen, seen)] + np.diag(np.broadcast_to(noise, len(seen)))
+    gain = np.linalg.solve(noisy, prior[seen]).T
+    misfit = np.sum(residual * np.linalg.solve(noisy, residual))
+    logdet = np.linalg.slogdet(2 * np.pi * noisy)[1]
+    evidence = -0.5 * (misfit + residual.shape[1] * logdet)
+    return gain @ residual, prior - gain @ prior[seen], evidence
+
+
 def matern(lengthscale, smoothness):
     return lambda x: np.exp(-smoothness * np.log1p(x * lengthscale**2 / 2 / smoothness))
 
@@ -94,17 +104,18 @@ def gram(kernel, x):
     return np.asarray(kernel.gram(x).as_matrix())
 
 
-def assert_close(actual, expected, tolerance=1e-9):
+def assert_close(actual, expected, atol=1e-9, *, rtol=0.0):
+    """Absolute unless ``rtol`` is given: the two are separate claims."""
     assert np.shape(actual) == np.shape(expected)
     assert np.isfinite(np.asarray(expected)).all()
-    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
 
 
 def assert_same_posterior(ours, theirs, x, tolerance):
-    assert_close(
-        ours.log_marginal_likelihood, theirs.log_marginal_likelihood, tolerance
-    )
-    assert_close(ours.loo(), theirs.loo(), tolerance)
+    # Log densities grow without bound as the noise falls, so they compare by ratio.
+    evidence = ours.log_marginal_likelihood, theirs.log_marginal_likelihood
+    assert_close(*evidence, 0, rtol=tolerance)
+    assert_close(ours.loo(), theirs.loo(), tolerance * np.abs(theirs.loo()).max())
     joint, marginal, expected = ours(x), ours(x, covariance="diagonal"), theirs(x)
     assert_close(joint.covariance(), expected.covariance(), tolerance)
     assert_close(marginal.variance, expected.variance, tolerance)

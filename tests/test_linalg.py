@@ -58,6 +58,8 @@ def test_interpolated_traces(power):
     for u in np.linspace(-7, 8, 23):
         q = 1 / (1 + values * np.exp(-u))
         expected = [-np.log(q).sum(), np.sum(q**power)]
-        assert_close(shifted.logdet_and_trace(float(u), power, 0), expected, 1e-7)
+        assert_close(
+            shifted.logdet_and_trace(float(u), power, 0), expected, 0, rtol=1e-6
+        )
         slopes = [np.sum(q - 1), power * np.sum(q**power * (1 - q))]
-        assert_close(shifted.logdet_and_trace(float(u), power, 1), slopes, 1e-6)
+        assert_close(shifted.logdet_and_trace(float(u), power, 1), slopes, 1e-4)

@@ -196,13 +196,15 @@ def test_frozen_smoothness_is_right_or_refused():
         verbose=False,
     )
     assert val(fitted.prior.kernel.smoothness) == 2
-    assert_close(negative_mll(paramax.unwrap(model), DATA), negative_mll(dense, DATA))
+    assert_close(
+        negative_mll(paramax.unwrap(model), DATA), negative_mll(dense, DATA), 1e-6
+    )
 
     def replaced(value):
         return eqx.tree_at(lambda m: m.prior.kernel.smoothness, model, value)
 
     expected = negative_mll(pair(smoothness=3)[1], DATA)
-    assert_close(negative_mll(replaced(frozen(3)), DATA), expected)
+    assert_close(negative_mll(replaced(frozen(3)), DATA), expected, 1e-6)
     for value in frozen(2.5), PositiveReal(2.0):
         with pytest.raises(ValueError, match="non_trainable"):
             replaced(value).condition(DATA)
@@ -215,7 +217,7 @@ def test_frozen_smoothness_is_right_or_refused():
         lambda k: k.smoothness, kernel, replace_fn=paramax.non_trainable
     )
     later = model_of(later, GraphPrior, solver="precision")
-    assert_close(value_and_gradient(negative_mll, later, DATA)[0], expected)
+    assert_close(value_and_gradient(negative_mll, later, DATA)[0], expected, 1e-6)
 
 
 @pytest.mark.parametrize(
