@@ -116,12 +116,17 @@ def workflow(side, task, fitter="scipy", predict=None, **options):
     model, data = make()
     built = perf_counter() - start
     common = {"objective": negative_mll, "train_data": data, "verbose": False}
-    if fitter == "scipy":
+    if fitter == "fit":
+        import gpjax_graph
+
+        result = gpjax_graph.fit(model, data)
+        model, history = result.model, [-result.evidence] * result.evaluations
+    elif fitter == "scipy":
         model, history = gpx.fit_scipy(model=model, **common)
     else:
         adam = optax.adam(0.05)
         model, history = gpx.fit(model=model, optim=adam, num_iters=100, **common)
-    posterior = model.condition(data)
+    posterior = result.posterior if fitter == "fit" else model.condition(data)
     inputs = jnp.asarray(vertices[:, None].astype(float))
     prediction = posterior(inputs, covariance="diagonal")
     mean, variance = np.asarray(prediction.mean), np.asarray(prediction.variance)
@@ -246,24 +251,6 @@ def eigendecomposition(side, task, eigenpairs=None):
         start = perf_counter()
         make()[0].prior.kernel.eigenvalues.unwrap().block_until_ready()
     return {"seconds": perf_counter() - start}
-
-
-def refactorisation(side, task):
-    """One numeric factorisation of the posterior precision, analysis excluded."""
-    import jax
-    import sparsax
-
-    jax.config.update("jax_enable_x64", True)
-    size = int(task["size"])
-    root = sp.csgraph.laplacian(adjacency(task)) + 0.01 * sp.eye_array(size)
-    observed = sp.diags_array(np.bincount(task["train"], minlength=size) * 1.0)
-    upper = sp.triu(root @ root + observed).tocoo()
-    logdet = jax.jit(lambda i, j, x: sparsax.logdet(i, j, x, size))
-    scales = iter(range(1, 100))
-    arrays = jax.device_put((upper.row, upper.col, upper.data))
-    return first_and_repeated(
-        lambda: logdet(*arrays[:2], next(scales) * arrays[2]).block_until_ready()
-    )
 
 
 def first_and_repeated(call, repeats=15):

@@ -5,6 +5,17 @@ import argparse
 from harness import HERE, Harness, geometric_mean, print_table, ratio
 
 DENSE_PEERS = ("gpjax", "geometric")
+DROPIN_CASES = [("grid-2500", 0.25), ("grid-4900", 0.1)] + [
+    (name, 0.25) for name in ("minnesota", "cora", "us_counties")
+]
+CHOICE_CASES = [("tree-40", 0.5), ("attachment-2500", 0.1), ("attachment-2500", 0.9)]
+CHOICE_CASES += [("knn-2500", 0.1), ("knn-2500", 0.9), ("tree-2500", 0.5)]
+CHOICE_CASES += [("knn-25000", 200), ("tree-25000", 200)]
+PRIOR_CASES = [
+    (name, share)
+    for name in ("pems", "minnesota", "us_counties", "grid-1600", "smallworld-2000")
+    for share in (0.25, 0.9)
+]
 
 
 def compare(title, cases, measure, ours):
@@ -30,14 +41,12 @@ def compare(title, cases, measure, ours):
 
 
 def dropin(run):
-    real = [(name, 0.25) for name in ("minnesota", "cora", "us_counties")]
     for fitter in ("scipy", "adam"):
 
         def measure(side, *case, fitter=fitter):
             return run("workflow", side, *case, fitter=fitter)
 
-        cases = [("grid-2500", 0.25), ("grid-4900", 0.1), *real]
-        compare(f"Drop-in kernel, {fitter}", cases, measure, "dropin")
+        compare(f"Drop-in kernel, {fitter}", DROPIN_CASES, measure, "dropin")
         compare(f"40 vertices, {fitter}", [("barbell-40", 0.5)], measure, "dropin")
 
 
@@ -84,9 +93,11 @@ def evaluation(run):
 
 
 def graph_prior(run):
-    names = ("pems", "minnesota", "us_counties", "grid-1600", "smallworld-2000")
-    cases = [(name, share) for name in names for share in (0.25, 0.9)]
-    compare("GraphPrior", cases, lambda *a: run("workflow", *a, fitter="scipy"), "ours")
+
+    def measure(side, *case):
+        return run("workflow", side, *case, fitter="fit" if side == "ours" else "scipy")
+
+    compare("GraphPrior", PRIOR_CASES, measure, "ours")
 
 
 def figures(label, result, ours):
@@ -115,7 +126,7 @@ def precision(run):
     rows = []
     for name in ("road_ny", "us_counties"):
         task = (name, 0.1, 20)
-        ours = run("workflow", "ours", *task, smoothness=2)
+        ours = run("workflow", "ours", *task, smoothness=2, fitter="fit")
         walks = run("random_walk_workflow", "fast_graph_gp", *task)
         cut = run("truncated_workflow", "geometric", *task)
         for label, result in [
@@ -126,21 +137,15 @@ def precision(run):
             rows.append(figures(f"`{name}`, {label}", result, ours))
     for name in ("road_florida", "pubmed", "facebook_pages", "mesh_copter2"):
         nu = 2 if name == "road_florida" else 1
-        ours = run("workflow", "ours", name, 0.1, 20, smoothness=nu, solver="precision")
+        options = {"smoothness": nu, "solver": "precision", "fitter": "fit"}
+        ours = run("workflow", "ours", name, 0.1, 20, **options)
         rows.append(figures(f"`{name}`, ours, smoothness {nu}", ours, ours))
     print_table("Precision solver", FIGURES, rows)
-
-    task = ("road_florida", 0.1, 20)
-    ours = run("workflow", "ours", *task, smoothness=2, solver="precision")
-    unit = run("refactorisation", "ours", *task)
-    row = [unit.get("seconds"), ratio(ours, unit), ours.get("lengthscale")]
-    header = ["one refactorisation (s)", "whole run ÷ that", "lengthscale", "noise"]
-    print_table("road_florida", header, [[*row, ours.get("noise")]])
 
 
 def resolvent(run):
     pubmed, road = (
-        run("workflow", "ours", name, 500, 20, predict=1000)
+        run("workflow", "ours", name, 500, 20, predict=1000, fitter="fit")
         for name in ("pubmed", "road_ny")
     )
     dense = run("eigendecomposition", "scipy", "pubmed", 500, 20)
@@ -164,11 +169,8 @@ def resolvent(run):
 
 def choice(run):
     """solver="auto" against each forced solver, with smoothness frozen at 2."""
-    cases = [("tree-40", 0.5), ("attachment-2500", 0.1), ("attachment-2500", 0.9)]
-    cases += [("knn-2500", 0.1), ("knn-2500", 0.9), ("tree-2500", 0.5)]
-    cases += [("knn-25000", 200), ("tree-25000", 200)]
     rows = []
-    for case in cases:
+    for case in CHOICE_CASES:
         auto, *forced = (
             run("workflow", "ours", *case, smoothness=2, solver=solver, predict=1000)
             for solver in ("auto", "spectral", "precision")
@@ -182,12 +184,74 @@ def choice(run):
     print_table("The automatic choice", [*header, "auto ÷ best"], rows)
 
 
+def release(run):
+    """Against commit 2fd53d7, which had only GPJax's fitters."""
+    roads = [
+        ((name, 0.1, 20), {"smoothness": 2}) for name in ("road_ny", "road_florida")
+    ]
+    models = [*roads, *((case, {}) for case in PRIOR_CASES)]
+    rows = []
+    for case, options in models:
+        old = run("workflow", "ours", *case, release=True, **options)
+        new = run("workflow", "ours", *case, fitter="fit", **options)
+        gain = new.get("evidence", 0) - old.get("evidence", 0)
+        speed = [new.get("seconds"), ratio(old, new), ratio(new, old, "gigabytes")]
+        rows.append([f"`{case[0]}`, {case[1]:.0%}", *speed, gain])
+    header = ["graph, observed", "fit (s)", "× fit_scipy then", "memory ÷ then"]
+    print_table("fit", [*header, "evidence gained"], rows)
+
+
+def unchanged_calls(run):
+    """The same programs, with GPJax's fitters, now and at commit 2fd53d7."""
+    small, far = ("barbell-40", 0.5), {"predict": 1000}
+    sparse = {"smoothness": 1, "solver": "precision"}
+    calls = [
+        *(
+            ("workflow", "dropin", case, {"fitter": fitter})
+            for fitter in ("scipy", "adam")
+            for case in [*DROPIN_CASES, small]
+        ),
+        *(("workflow", "ours", case, {}) for case in PRIOR_CASES),
+        *(
+            ("evaluation", "ours", ("grid-2500", share), {"repeats": 50})
+            for share in (0.25, 0.5, 0.9, 1.0)
+        ),
+        *(
+            ("combination", "ours", ("grid-2500", 0.25), {"operation": operation})
+            for operation in ("sum", "product")
+        ),
+        *(("workflow", "ours", case, far | {"smoothness": 2}) for case in CHOICE_CASES),
+        *(
+            ("workflow", "ours", (name, 0.1, 20), {"smoothness": 2})
+            for name in ("us_counties", "road_ny", "road_florida")
+        ),
+        *(
+            ("workflow", "ours", (name, 0.1, 20), sparse)
+            for name in ("pubmed", "facebook_pages", "mesh_copter2")
+        ),
+        *(
+            (program, "ours", (name, 500, 20), options)
+            for name in ("pubmed", "road_ny")
+            for program, options in [("workflow", far), ("evaluation", {"repeats": 20})]
+        ),
+        ("eigendecomposition", "ours", ("road_ny", 500, 20), TRUNCATED),
+    ]
+    rows = []
+    for program, side, case, options in calls:
+        old, new = (
+            run(program, side, *case, release=r, **options) for r in (True, False)
+        )
+        label = f"{program}, {side}, {case}, {options}"
+        rows.append([label, new.get("seconds"), ratio(new, old)])
+    print_table("Unchanged calls", ["program", "seconds", "÷ then"], rows)
+
+
 def scaling(run):
     import matplotlib.pyplot as plt
 
     sizes = [side**2 for side in (32, 50, 100, 200, 500, 1000)]
     sides = {
-        "gpjax_graph": ("workflow", "ours", sizes, {"smoothness": 2}),
+        "gpjax_graph": ("workflow", "ours", sizes, {"smoothness": 2, "fitter": "fit"}),
         "GPJax": ("workflow", "gpjax", sizes[:2], {"smoothness": 2}),
         "GeometricKernels, 500 eigenpairs": (
             "truncated_workflow",
@@ -225,6 +289,8 @@ SUITES = {
         resolvent,
         choice,
         scaling,
+        release,
+        unchanged_calls,
     )
 }
 

@@ -5,7 +5,7 @@ import jax
 import networkx as nx
 import numpy as np
 
-from gpjax_graph import Graph, GraphKernel, GraphPrior, aggregate_features
+from gpjax_graph import Graph, GraphKernel, GraphPrior, aggregate_features, fit
 
 jax.config.update("jax_enable_x64", True)
 rng = np.random.default_rng(0)
@@ -24,11 +24,6 @@ for name, table in ("own features", features), ("aggregated features", nearby):
     x = np.column_stack([vertices, table])
     data = gpx.Dataset(x[train], y[train, None])
     kernel = GraphKernel(graph, active_dims=[0]) + gpx.kernels.Linear([1, 2])
-    model, _ = gpx.fit_scipy(
-        model=gpx.Prior(kernel, zero) * gpx.likelihoods.Gaussian(),
-        objective=lambda model, data: -gpx.objectives.conjugate_mll(model, data),
-        train_data=data,
-        verbose=False,
-    )
-    errors = model.condition(data)(x[test]).mean - y[test]
+    result = fit(GraphPrior(kernel, zero) * gpx.likelihoods.Gaussian(), data)
+    errors = result.posterior(x[test]).mean - y[test]
     print(f"{name}: held-out RMSE {np.sqrt(np.mean(errors**2)):.2f}")

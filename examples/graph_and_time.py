@@ -6,7 +6,7 @@ import networkx as nx
 import numpy as np
 from gpjax.parameters import val
 
-from gpjax_graph import GraphKernel
+from gpjax_graph import GraphKernel, GraphPrior, fit
 
 jax.config.update("jax_enable_x64", True)
 rng = np.random.default_rng(0)
@@ -18,15 +18,10 @@ data = gpx.Dataset(x[train], (flow[train] + 0.2 * rng.standard_normal(150))[:, N
 
 space = GraphKernel(nx.cycle_graph(24), active_dims=[0])
 time = gpx.kernels.RBF(active_dims=[1])
-model, _ = gpx.fit_scipy(
-    model=gpx.Prior(space * time, gpx.mean_functions.Zero())
-    * gpx.likelihoods.Gaussian(),
-    objective=lambda model, data: -gpx.objectives.conjugate_mll(model, data),
-    train_data=data,
-    verbose=False,
-)
-space, time = model.prior.kernel.kernels
-errors = model.condition(data)(x[test], covariance="diagonal").mean - flow[test]
+prior = GraphPrior(space * time, gpx.mean_functions.Zero())
+result = fit(prior * gpx.likelihoods.Gaussian(), data)
+space, time = result.model.prior.kernel.kernels
+errors = result.posterior(x[test], covariance="diagonal").mean - flow[test]
 print(
     f"lengthscales: {val(space.lengthscale):.1f} edges, "
     f"{val(time.lengthscale):.1f} hours"

@@ -3,10 +3,8 @@
 import gpjax as gpx
 import jax
 import numpy as np
-import paramax
-from gpjax.parameters import PositiveReal, val
 
-from gpjax_graph import Graph, GraphKernel, GraphPrior
+from gpjax_graph import Fixed, Graph, GraphKernel, GraphPrior, fit
 from gpjax_graph.plotting import plot_prediction
 
 jax.config.update("jax_enable_x64", True)
@@ -21,8 +19,7 @@ target = np.r_[junction[:, 1:].ravel(), junction[1:][crossing]]
 graph = Graph.from_edges(source, target)
 everywhere = graph.index(graph.labels)
 
-smoothness = paramax.non_trainable(PositiveReal(2.0))
-true_kernel = GraphKernel(graph, lengthscale=60.0, smoothness=smoothness)
+true_kernel = GraphKernel(graph, lengthscale=60.0, smoothness=Fixed(2))
 truth = GraphPrior(true_kernel, gpx.mean_functions.Zero())
 signal = np.asarray(truth.sample_approx(1, jax.random.key(0))(everywhere))[:, 0]
 
@@ -31,22 +28,13 @@ sensors = np.flatnonzero(rng.random(300_000) < 0.1 * (points[:, 0] / 600) ** 4)
 y = signal[sensors] + 0.1 * rng.standard_normal(len(sensors))
 data = gpx.Dataset(graph.index(sensors), y[:, None])
 
-kernel = GraphKernel(graph, lengthscale=30.0, smoothness=smoothness)
-prior = GraphPrior(kernel, gpx.mean_functions.Constant())
-model, _ = gpx.fit_scipy(
-    model=prior * gpx.likelihoods.Gaussian(obs_stddev=0.3),
-    objective=lambda model, data: -gpx.objectives.conjugate_mll(model, data),
-    train_data=data,
-    verbose=False,
+prior = GraphPrior(
+    GraphKernel(graph, smoothness=Fixed(2)), gpx.mean_functions.Constant()
 )
-posterior = model.condition(data)
-prediction = posterior(everywhere, covariance="diagonal")
-print(
-    f"{graph}, {data.n:,} observed, solver {posterior.solver}: "
-    f"lengthscale {val(model.prior.kernel.lengthscale):.1f}, "
-    f"noise {val(model.likelihood.obs_stddev):.3f}, "
-    f"RMSE {np.sqrt(np.mean((prediction.mean - signal) ** 2)):.3f}"
-)
+result = fit(prior * gpx.likelihoods.Gaussian(), data)
+prediction = result.posterior(everywhere, covariance="diagonal")
+print(f"{graph}, {data.n:,} observed", result, sep="\n")
+print(f"RMSE {np.sqrt(np.mean((prediction.mean - signal) ** 2)):.3f}")
 left, _ = plot_prediction(
     graph, prediction.mean, prediction.stddev(), coordinates=points
 )

@@ -1,9 +1,12 @@
 """Gaussian processes on the vertices of a graph, for GPJax."""
 
 from gpjax_graph import aggregation
+from gpjax_graph import migrations as migrations
 from gpjax_graph.aggregation import aggregate_features
+from gpjax_graph.fixed import Fixed
 from gpjax_graph.graph import Graph
 from gpjax_graph.inference import GraphPrior
+from gpjax_graph.inference.fit import fit
 from gpjax_graph.kernels import (
     DiffusionKernel,
     GraphKernel,
@@ -16,6 +19,7 @@ from gpjax_graph.resources import TooLargeError
 
 __all__ = [
     "DiffusionKernel",
+    "Fixed",
     "Graph",
     "GraphKernel",
     "GraphPrior",
@@ -26,4 +30,5 @@ __all__ = [
     "aggregation",
     "calculate_heat_semigroup",
     "clear_cache",
+    "fit",
 ]

@@ -2,20 +2,28 @@
 
 import abc
 import functools
-from typing import Any, Literal, NamedTuple, get_args
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, get_args
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import networkx as nx
 import numpy as np
+import numpy.typing as npt
 from gpjax.parameters import PositiveReal, val
 from jaxtyping import Float, Inexact, Int, Shaped
 
 from gpjax_graph.checks import check_count, check_option
 from gpjax_graph.fixed import Fixed
-from gpjax_graph.graph import Graph, as_graph, as_numbered_graph, in_vertex_order
-from gpjax_graph.typing import Array, Host
+from gpjax_graph.graph import (
+    Graph,
+    GraphLike,
+    as_graph,
+    as_numbered_graph,
+    in_vertex_order,
+)
+from gpjax_graph.typing import Array, Given, Host, Parameter, PerVertex, Scalar
 
 __all__ = [
     "MeanNeighbours",
@@ -36,18 +44,24 @@ class NeighbourAggregation(eqx.Module):
     """Reduces one row per directed neighbour pair to one row per vertex."""
 
     @abc.abstractmethod
-    def forward(self, x: Any, graph: Any) -> Shaped[Array, "N ..."]:
+    def forward(
+        self, x: Given[npt.ArrayLike], graph: Given[GraphLike]
+    ) -> Shaped[Array, "N ..."]:
         """Aggregate ``x``, whose rows follow ``graph.neighbour_list``."""
 
-    def __call__(self, x: Any, graph: Any) -> Shaped[Array, "N ..."]:
+    def __call__(
+        self, x: Given[npt.ArrayLike], graph: Given[GraphLike]
+    ) -> Shaped[Array, "N ..."]:
         return self.forward(x, graph)
 
-    def pre_fit(self, graphs: Any) -> "NeighbourAggregation":
+    def pre_fit(
+        self, graphs: Given[GraphLike | Iterable[GraphLike]]
+    ) -> "NeighbourAggregation":
         """The module fitted to one graph or several; use the returned value."""
         return self
 
     @staticmethod
-    def parse(mode: Any) -> "NeighbourAggregation":
+    def parse(mode: Given[NeighbourAggregationMode]) -> "NeighbourAggregation":
         """The module that a ``NeighbourAggregationMode`` names."""
         check_option("mode", mode, get_args(NeighbourAggregationMode))
         if mode.startswith("constant"):
@@ -59,10 +73,12 @@ class NeighbourAggregation(eqx.Module):
 
 class _DividedSum(NeighbourAggregation):
     @abc.abstractmethod
-    def _divisor(self, count: Float[Array, " N"]) -> Any:
+    def _divisor(self, count: Float[Array, " N"]) -> Scalar:
         """What to divide by, given the neighbours plus the central vertex."""
 
-    def forward(self, x: Any, graph: Any) -> Inexact[Array, "N ..."]:
+    def forward(
+        self, x: Given[npt.ArrayLike], graph: Given[GraphLike]
+    ) -> Inexact[Array, "N ..."]:
         graph = as_numbered_graph(graph)
         x, pairs = _as_floats(x), graph.neighbour_list.shape[1]
         if x.shape[:1] != (pairs,):
@@ -77,28 +93,28 @@ class _DividedSum(NeighbourAggregation):
 class SumNeighbours(_DividedSum):
     """Σx."""
 
-    def _divisor(self, count: Float[Array, " N"]) -> Any:
+    def _divisor(self, count: Float[Array, " N"]) -> Scalar:
         return 1.0
 
 
 class MeanNeighbours(_DividedSum):
     """Σx / (d + 1) for d neighbours. It jumps when an edge appears or disappears."""
 
-    def _divisor(self, count: Float[Array, " N"]) -> Any:
+    def _divisor(self, count: Float[Array, " N"]) -> Scalar:
         return count
 
 
 class VariancePreservingSumNeighbours(_DividedSum):
     """Σx / √(d + 1) for d neighbours. It jumps when an edge appears or disappears."""
 
-    def _divisor(self, count: Float[Array, " N"]) -> Any:
+    def _divisor(self, count: Float[Array, " N"]) -> Scalar:
         return jnp.sqrt(count)
 
 
 class ScaledSumNeighbours(_DividedSum):
     """Σx / scale. The scale starts at 1; ``pre_fit`` makes it the mean degree."""
 
-    _scale: Any
+    _scale: Parameter
     learnable: bool = eqx.field(static=True)
 
     def __init__(self, learnable: bool = False) -> None:
@@ -109,13 +125,15 @@ class ScaledSumNeighbours(_DividedSum):
     def scale(self) -> Float[Array, ""]:
         return val(self._scale)
 
-    def _wrap(self, scale: float) -> Any:
+    def _wrap(self, scale: float) -> Parameter:
         return PositiveReal(scale) if self.learnable else Fixed(scale)
 
-    def _divisor(self, count: Float[Array, " N"]) -> Any:
+    def _divisor(self, count: Float[Array, " N"]) -> Scalar:
         return self.scale
 
-    def pre_fit(self, graphs: Any) -> "ScaledSumNeighbours":
+    def pre_fit(
+        self, graphs: Given[GraphLike | Iterable[GraphLike]]
+    ) -> "ScaledSumNeighbours":
         several = [graphs] if isinstance(graphs, Graph | nx.Graph) else graphs
         graphs = [as_graph(graph) for graph in several]
         pairs = sum(graph.neighbour_list.shape[1] for graph in graphs)
@@ -124,7 +142,10 @@ class ScaledSumNeighbours(_DividedSum):
 
 
 def aggregate_features(
-    features: Any, graph: Any, mode: Any = "mean", hops: Any = 1
+    features: Given[PerVertex],
+    graph: Given[GraphLike],
+    mode: Given[NeighbourAggregationMode | NeighbourAggregation] = "mean",
+    hops: Given[int] = 1,
 ) -> Shaped[Array, "N ..."]:
     """Aggregate vertex features over each vertex and its neighbours, ``hops`` times.
 
@@ -165,7 +186,7 @@ def _pairs_with_self(graph: Graph) -> Int[Host, "2 E"]:
     )
 
 
-def _as_floats(x: Any) -> Inexact[Array, "..."]:
+def _as_floats(x: Given[npt.ArrayLike]) -> Inexact[Array, "..."]:
     if not isinstance(x, jax.Array):
         x = np.asarray(x)
         x = jnp.asarray(x.astype(float) if x.dtype == object else x)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,40 +9,43 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from gpjax_graph.typing import Array
+from gpjax_graph.typing import Array, T
 
 
-def is_traced(*trees: Any) -> bool:
+class OutOfRangeError(ValueError):
+    """These parameter values cannot be computed with; others may."""
+
+
+def is_traced(*trees: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def refuse_if(value: Any, bad: Any, message: str) -> Any:
+def refuse_if(value: T, bad: Array | np.bool_ | bool, message: str) -> T:
     """Return ``value`` unless ``bad``: a ValueError now, or at run time if traced."""
     if is_traced(bad):
         return eqx.error_if(value, bad, message)
     if np.any(np.asarray(bad)):
-        raise ValueError(message)
+        raise OutOfRangeError(message)
     return value
 
 
-def check_option(name: str, value: Any, options: Sequence[str]) -> None:
+def check_option(name: str, value: object, options: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in options:
         listed = ", ".join(map(repr, options))
         raise ValueError(f"{name} must be one of {listed}; got {value!r}.")
 
 
-def check_count(name: str, value: Any, least: int = 1) -> int:
-    whole = isinstance(value, int | np.integer) or (
-        isinstance(value, float) and value.is_integer()
-    )
-    if not whole or isinstance(value, bool) or value < least:
+def check_count(name: str, value: object, least: int = 1) -> int:
+    number = isinstance(value, int | np.integer | float) and not isinstance(value, bool)
+    whole = float(value) if number else np.nan  # type: ignore[arg-type]
+    if not (whole.is_integer() and whole >= least):
         raise ValueError(
             f"{name} must be a whole number, at least {least}; got {value!r}."
         )
-    return int(value)
+    return int(whole)
 
 
-def listing(items: Sequence[Any], most: int = 10) -> str:
+def listing(items: Sequence[object], most: int = 10) -> str:
     """The first few items, for a message."""
     shown = ", ".join(repr(item) for item in items[:most])
     return shown + (f" and {len(items) - most:,} more" if len(items) > most else "")

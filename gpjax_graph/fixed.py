@@ -2,16 +2,15 @@
 
 import struct
 import zlib
-from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import paramax
 from jaxtyping import Float
 
-from gpjax_graph.typing import Array
+from gpjax_graph.checks import is_traced
+from gpjax_graph.typing import Array, Given
 
 
 def fingerprint_leaf(checksum: int) -> Float[Array, "0 checksum"]:
@@ -24,7 +23,7 @@ def fingerprint_leaf(checksum: int) -> Float[Array, "0 checksum"]:
 
 
 class Fixed(paramax.NonTrainable):
-    """A frozen scalar, held statically.
+    """A frozen number that stays known inside ``jit``, as in ``smoothness=Fixed(2)``.
 
     ``paramax.non_trainable`` only stops gradients: its value is a tracer inside an
     objective, and weight decay still shrinks it.
@@ -32,18 +31,27 @@ class Fixed(paramax.NonTrainable):
 
     value: float = eqx.field(static=True)
 
-    def __init__(self, value: float) -> None:
-        self.value = value
-        self.tree = fingerprint_leaf(zlib.crc32(struct.pack("<d", value)))
+    def __init__(self, value: Given[float]) -> None:
+        if (
+            is_traced(value)
+            or np.ndim(value)
+            or np.asarray(value).dtype.kind not in "iuf"
+        ):
+            raise TypeError(
+                f"Fixed takes one concrete number; got {value!r}. For arrays and "
+                "traced values use paramax.non_trainable."
+            )
+        self.value = float(value)
+        self.tree = fingerprint_leaf(zlib.crc32(struct.pack("<d", self.value)))
 
     def unwrap(self) -> Float[Array, ""]:
-        return jnp.asarray(np.float64(self.value))
+        return jax.device_put(np.asarray(self.value))
 
 
-def is_frozen(parameter: Any) -> bool:
+def is_frozen(parameter: object) -> bool:
     """Whether ``paramax.non_trainable`` covers every array in ``parameter``."""
 
-    def wrapped(node: Any) -> bool:
+    def wrapped(node: object) -> bool:
         return isinstance(node, paramax.NonTrainable)
 
     leaves = jax.tree.leaves(parameter, is_leaf=wrapped)

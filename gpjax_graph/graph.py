@@ -3,19 +3,28 @@
 import functools
 import hashlib
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 import networkx as nx
 import numpy as np
+import numpy.typing as npt
 import scipy.sparse as sp
 from jaxtyping import Float, Int, Shaped
 
 from gpjax_graph.checks import listing
 from gpjax_graph.labels import Labels, as_labels, distinct
 from gpjax_graph.matrices import as_sparse, content_digest, resolution_of
-from gpjax_graph.typing import Array, Host, Sparse
+from gpjax_graph.typing import (
+    Array,
+    Given,
+    Host,
+    Labelled,
+    Matrix,
+    PerVertex,
+    Sparse,
+    T,
+)
 
 
 @jax.tree_util.register_static
@@ -36,7 +45,11 @@ class Graph:
 
     @classmethod
     def from_edges(
-        cls, source: Any, target: Any, weight: Any = None, vertices: Any = None
+        cls,
+        source: Given[Labelled],
+        target: Given[Labelled],
+        weight: Given[npt.ArrayLike | None] = None,
+        vertices: Given[Labelled] = None,
     ) -> "Graph":
         """From the columns of an edge table.
 
@@ -59,7 +72,9 @@ class Graph:
         return cls(_undirected(rows, columns, weight, labels, one_way=True), labels)
 
     @classmethod
-    def from_adjacency(cls, a: Any, labels: Any = None) -> "Graph":
+    def from_adjacency(
+        cls, a: Given[Matrix], labels: Given[Labelled] = None
+    ) -> "Graph":
         """From a symmetric matrix of weights, dense or sparse; zero means no edge.
 
         A pandas table brings its own labels, unless ``labels`` replaces them.
@@ -82,7 +97,7 @@ class Graph:
         return cls(_undirected(rows, columns, edges.data, known, resolution), known)
 
     @classmethod
-    def from_networkx(cls, g: Any, weight: Hashable = "weight") -> "Graph":
+    def from_networkx(cls, g: Given[nx.Graph], weight: Hashable = "weight") -> "Graph":
         """From any networkx graph, with weights from the attribute ``weight``.
 
         Parallel edges add. A directed graph must have every edge in both directions.
@@ -119,13 +134,13 @@ class Graph:
         """The label of each vertex, in vertex order (read-only)."""
         return self._labels.values
 
-    def positions(self, labels: Any) -> Int[Host, " n"]:
+    def positions(self, labels: Given[Labelled]) -> Int[Host, " n"]:
         """The vertex number of each label, for indexing arrays."""
         return self._labels.positions(labels)
 
-    def index(self, labels: Any) -> Float[Array, "n 1"]:
+    def index(self, labels: Given[Labelled]) -> Float[Array, "n 1"]:
         """The vertex number of each label as a float column, for ``gpx.Dataset``."""
-        return jnp.asarray(self.positions(labels)[:, None].astype(float))
+        return jax.device_put(self.positions(labels)[:, None].astype(float))
 
     def laplacian(self, normalised: bool = False) -> Sparse:
         """L = D - A, or D^(-1/2) L D^(-1/2), as networkx defines them."""
@@ -148,7 +163,7 @@ class Graph:
         pairs.flags.writeable = False
         return pairs
 
-    def _derived(self, make: Callable[..., Any], *arguments: Hashable) -> Any:
+    def _derived(self, make: Callable[..., T], *arguments: Hashable) -> T:
         """``make(self, *arguments)``, computed once."""
         cache, key = vars(self).setdefault("_cache", {}), (make, arguments)
         if key not in cache:
@@ -168,13 +183,13 @@ class Graph:
     def __hash__(self) -> int:
         return hash(self._digest)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("A Graph is immutable; build a new one instead.")
 
-    def __deepcopy__(self, memo: Any) -> "Graph":
+    def __deepcopy__(self, memo: object) -> "Graph":
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         edges = self._adjacency
         return _restore, (edges.data, edges.indices, edges.indptr, self.labels)
 
@@ -190,11 +205,14 @@ def _restore(data: Host, indices: Host, indptr: Host, labels: Host) -> Graph:
     return Graph(sp.csr_array((data, indices, indptr), shape=shape), Labels(labels))
 
 
-def as_graph(graph: Any) -> Graph:
+GraphLike: TypeAlias = Graph | nx.Graph
+
+
+def as_graph(graph: Given[GraphLike]) -> Graph:
     return graph if isinstance(graph, Graph) else Graph.from_networkx(graph)
 
 
-def as_numbered_graph(graph: Any) -> Graph:
+def as_numbered_graph(graph: Given[GraphLike]) -> Graph:
     """For callers that see only vertex numbers, where other labels would be lost."""
     converted = as_graph(graph)
     if converted is not graph and not converted._labels.are_positions:
@@ -207,7 +225,7 @@ def as_numbered_graph(graph: Any) -> Graph:
     return converted
 
 
-def in_vertex_order(table: Any, graph: Graph, name: str) -> Any:
+def in_vertex_order(table: Given[PerVertex], graph: Graph, name: str) -> Array:
     """Per-vertex rows as an array in the order of ``graph.labels``.
 
     A mapping is read by key, and a pandas object by its index unless that is just
@@ -249,7 +267,7 @@ def _labels_from_endpoints(ends: Shaped[Host, " ends"]) -> Labels:
 
 
 def _checked_weights(
-    weight: Any, count: int, name_edge: Callable[[Any], str]
+    weight: Given[npt.ArrayLike | None], count: int, name_edge: Callable[[np.intp], str]
 ) -> Float[Host, " edges"]:
     if weight is None:
         return np.ones(count)
@@ -282,14 +300,14 @@ def _checked_weights(
 def _undirected(
     rows: Int[Host, " edges"],
     columns: Int[Host, " edges"],
-    weight: Any,
+    weight: Given[npt.ArrayLike | None],
     labels: Labels,
     resolution: float = 0.0,
     one_way: bool = False,
 ) -> Sparse:
     """The symmetric adjacency. ``one_way`` allows edges listed in one direction."""
 
-    def name(row: Any, column: Any) -> str:
+    def name(row: np.integer, column: np.integer) -> str:
         return str(tuple(labels.values[[row, column]].tolist()))
 
     weights = _checked_weights(weight, len(rows), lambda k: name(rows[k], columns[k]))

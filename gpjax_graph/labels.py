@@ -3,16 +3,16 @@
 import functools
 import itertools
 import numbers
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 from jaxtyping import Int, Shaped
 
 from gpjax_graph.checks import listing
-from gpjax_graph.typing import Host
+from gpjax_graph.typing import Given, Host, Labelled
 
 
-def as_labels(values: Any, name: str) -> Shaped[Host, " n"]:
+def as_labels(values: Given[Labelled], name: str) -> Shaped[Host, " n"]:
     """Labels as int64 if all are whole numbers, and otherwise as Python objects."""
     if isinstance(values, range):
         values = np.arange(values.start, values.stop, values.step)
@@ -56,7 +56,7 @@ def distinct(labels: Shaped[Host, " n"]) -> Shaped[Host, " distinct"]:
     return np.fromiter(listed, dtype=object)
 
 
-def is_missing(label: Any) -> bool:
+def is_missing(label: object) -> bool:
     # NaN and NaT differ from themselves; pandas' NA compares as NA.
     return label is None or str(label == label) != "True"
 
@@ -84,7 +84,7 @@ class Labels:
                 )
 
     @functools.cached_property
-    def _table(self) -> dict[Any, int]:
+    def _table(self) -> dict[Hashable, int]:
         return dict(zip(self.values.tolist(), itertools.count()))
 
     @functools.cached_property
@@ -103,7 +103,9 @@ class Labels:
         nearest = self._order[np.minimum(ranks, count - 1)]
         return np.where(self.values[nearest] == labels, nearest, -1)
 
-    def positions(self, labels: Any, name: str = "labels") -> Int[Host, " n"]:
+    def positions(
+        self, labels: Given[Labelled], name: str = "labels"
+    ) -> Int[Host, " n"]:
         single = (
             isinstance(labels, str | bytes)
             or getattr(labels, "ndim", None) == 0

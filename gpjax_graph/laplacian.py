@@ -2,20 +2,22 @@
 
 import collections
 import functools
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import TypeAlias, cast
 
+import jax
 import networkx as nx
 import numpy as np
 import scipy.sparse as sp
 from jaxtyping import Int
-from scipy.sparse.linalg import eigsh
+from scipy.sparse.linalg import ArpackNoConvergence, eigsh
 
 from gpjax_graph.graph import Graph, as_numbered_graph
 from gpjax_graph.matrices import EPSILON, as_sparse, content_digest
-from gpjax_graph.typing import Host, Sparse
+from gpjax_graph.typing import Given, Host, Matrix, Sparse, T
 
 NOT_FINITE = "The Laplacian has NaN or infinite entries. Check the edge weights."
 NOT_SYMMETRIC = (
@@ -44,20 +46,20 @@ class Laplacian:
         self.matrix = matrix
         self.resolution = resolution
         self.size: int = matrix.shape[0]
-        self.cache: dict[Any, Any] = {}
+        self.cache: dict[Hashable, object] = {}
         self._key = key
         self._lock = threading.RLock()
 
     def derived(
-        self, make: Callable[..., Any], *arguments: Hashable, **hints: Any
-    ) -> Any:
+        self, make: Callable[..., T], *arguments: Hashable, **hints: object
+    ) -> T:
         """``make(self, *arguments)``, computed once; ``hints`` only affect speed."""
         key = (make, *arguments)
-        if key not in self.cache:
+        if (found := self.cache.get(key)) is None:
             with self._lock:
-                if key not in self.cache:
-                    self.cache[key] = make(self, *arguments, **hints)
-        return self.cache[key]
+                if (found := self.cache.get(key)) is None:
+                    found = self.cache[key] = make(self, *arguments, **hints)
+        return cast(T, found)
 
     @functools.cached_property
     def checksum(self) -> int:
@@ -93,7 +95,13 @@ class Laplacian:
             return float(value), float(value)
         tolerance = 1e-12 if self.size <= 5000 else 1e-4
         start = np.random.default_rng(0).standard_normal(self.size)
-        value = float(eigsh(self.matrix, 1, which="LA", tol=tolerance, v0=start)[0][0])
+        search = functools.partial(eigsh, self.matrix, 1, tol=tolerance, v0=start)
+        try:
+            value = float(search(which="LA", maxiter=50 + self.size // 100)[0][0])
+        except ArpackNoConvergence:
+            # The top of the spectrum is crowded, as on a path. Inverting spreads it.
+            above = 1.001 * search(which="LA", tol=1e-4)[0][0]
+            value = float(search(sigma=above)[0][0])
         return value, min(value * (1 + 2 * tolerance), self.upper_bound)
 
     @property
@@ -107,10 +115,10 @@ class Laplacian:
     def __hash__(self) -> int:
         return hash(self._key)
 
-    def __deepcopy__(self, memo: Any) -> "Laplacian":
+    def __deepcopy__(self, memo: object) -> "Laplacian":
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         matrix = self.matrix
         return _restore, (matrix.data, matrix.indices, matrix.indptr, self.resolution)
 
@@ -137,13 +145,21 @@ def _restore(data: Host, indices: Host, indptr: Host, resolution: float) -> Lapl
 
 
 def clear_cache() -> None:
-    """Release every stored decomposition; kernels recompute what they need."""
+    """Release every stored decomposition, and JAX's compiled code, which holds graphs.
+
+    Whatever is needed again is remade, with the same results.
+    """
     _recent.clear()
     for laplacian in list(_alive.values()):
         laplacian.cache.clear()
+    jax.clear_caches()
+    gc.collect()
 
 
-def as_laplacian(source: Any) -> Laplacian:
+LaplacianLike: TypeAlias = Laplacian | Graph | nx.Graph | Matrix
+
+
+def as_laplacian(source: Given[LaplacianLike]) -> Laplacian:
     """Check a graph or matrix, as far as is possible without factorising it."""
     if isinstance(source, Laplacian):
         return source

@@ -1,18 +1,17 @@
 """Square matrices in the forms users hold them, as one canonical sparse form."""
 
 import hashlib
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse as sp
 
-from gpjax_graph.typing import Sparse
+from gpjax_graph.typing import Given, Matrix, Sparse
 
 EPSILON = float(np.finfo(float).eps)
 
 
-def resolution_of(dtype: Any) -> float:
+def resolution_of(dtype: object) -> float:
     """The relative rounding error that values of this dtype may carry."""
     dtype = getattr(dtype, "numpy_dtype", dtype)
     if isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jnp.inexact):
@@ -20,7 +19,7 @@ def resolution_of(dtype: Any) -> float:
     return EPSILON
 
 
-def is_jax_sparse(matrix: Any) -> bool:
+def is_jax_sparse(matrix: object) -> bool:
     return type(matrix).__module__.startswith("jax.experimental.sparse")
 
 
@@ -31,7 +30,7 @@ def check_square(shape: tuple[int, ...], name: str) -> None:
         raise ValueError("The graph is empty; it needs at least one vertex.")
 
 
-def as_sparse(matrix: Any, name: str) -> tuple[Sparse, float]:
+def as_sparse(matrix: Given[Matrix], name: str) -> tuple[Sparse, float]:
     """A float64 copy with sorted, distinct, non-zero entries, and its resolution."""
     if not (is_jax_sparse(matrix) or sp.issparse(matrix)):
         matrix = np.asarray(matrix)

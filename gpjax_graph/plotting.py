@@ -4,19 +4,23 @@ Per-vertex arguments are arrays in the order of ``graph.labels``, or mappings or
 objects keyed by label. Without ``coordinates``, a layout is computed once per graph.
 """
 
-from typing import Any
+import copy
+from collections.abc import Hashable, Sequence
+from typing import Protocol, TypeAlias
 
+import equinox as eqx
+import gpjax as gpx
 import jax
-import jax.numpy as jnp
 import numpy as np
+from gpjax.parameters import val
 from jaxtyping import Float
 
-from gpjax_graph.bases.eigen import filter_values
-from gpjax_graph.graph import Graph, as_graph, in_vertex_order
-from gpjax_graph.inference.correlation import prior_correlation
+from gpjax_graph.bases.base import filter_values
+from gpjax_graph.graph import Graph, GraphLike, as_graph, in_vertex_order
+from gpjax_graph.inference import GraphPrior
 from gpjax_graph.kernels.base import AbstractGraphKernel, graph_kernels_in
 from gpjax_graph.layout import layout
-from gpjax_graph.typing import Host
+from gpjax_graph.typing import Given, Host, Labelled, PerVertex
 
 try:
     import matplotlib.pyplot as plt
@@ -29,18 +33,24 @@ except ImportError as error:
 
 __all__ = ["plot_correlation", "plot_filter", "plot_prediction", "plot_values"]
 
+
+class _Estimator(Protocol):
+    model_: gpx.gps.JointModel
+
+
+HasKernel: TypeAlias = eqx.Module | _Estimator
 _MANY_VERTICES = 20_000
 _EDGES_PER_LINE = 5_000  # Agg overflows on one very long path
 
 
 def plot_values(
-    graph: Any,
-    values: Any,
+    graph: Given[GraphLike],
+    values: Given[PerVertex],
     *,
-    coordinates: Any = None,
+    coordinates: Given[PerVertex | None] = None,
     ax: Axes | None = None,
-    title: Any = None,
-    **scatter: Any,
+    title: object = None,
+    **scatter: object,
 ) -> Axes:
     """Colour each vertex by its value, grey if NaN; keywords go to ``scatter``."""
     graph = as_graph(graph)
@@ -55,7 +65,7 @@ def plot_values(
     if not large:  # beyond this the vertices cover the edges
         _draw_edges(ax, graph, points)
     colours = plt.get_cmap(scatter.pop("cmap", None)).with_extremes(bad="0.8")
-    style: dict[str, Any] = {
+    style: dict[str, object] = {
         "s": _marker_area(graph),
         "linewidths": 0,
         "rasterized": large,
@@ -74,13 +84,13 @@ def plot_values(
 
 
 def plot_prediction(
-    graph: Any,
-    mean: Any,
-    std: Any,
+    graph: Given[GraphLike],
+    mean: Given[PerVertex],
+    std: Given[PerVertex],
     *,
-    observed: Any = None,
-    coordinates: Any = None,
-    axes: Any = None,
+    observed: Given[Labelled] = None,
+    coordinates: Given[PerVertex | None] = None,
+    axes: Given[Sequence[Axes] | None] = None,
 ) -> tuple[Axes, Axes]:
     """The mean beside the standard deviation, with the ``observed`` labels ringed."""
     graph = as_graph(graph)
@@ -108,11 +118,11 @@ def plot_prediction(
 
 
 def plot_correlation(
-    graph: Any,
-    kernel: Any,
-    vertex: Any,
+    graph: Given[GraphLike],
+    kernel: Given[HasKernel],
+    vertex: Given[Hashable],
     *,
-    coordinates: Any = None,
+    coordinates: Given[PerVertex | None] = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The prior correlation between the label ``vertex`` and every vertex.
@@ -127,7 +137,7 @@ def plot_correlation(
             f"{graph.num_vertices:,}; pass the graph that the kernel was built on."
         )
     with jax.enable_x64(True):
-        values = np.asarray(prior_correlation(kernel, int(position)))
+        values = _correlations(kernel, int(position))
     points, title = _points(graph, coordinates), f"Correlation with {vertex}"
     low = min(0.0, float(np.nanmin(values)))
     ax = plot_values(
@@ -137,16 +147,16 @@ def plot_correlation(
     return ax
 
 
-def plot_filter(kernel: Any, *, ax: Axes | None = None, **line: Any) -> Axes:
+def plot_filter(
+    kernel: Given[HasKernel], *, ax: Axes | None = None, **line: object
+) -> Axes:
     """The filter against the eigenvalue, relative to its maximum, on log axes."""
     kernel = _graph_kernel(kernel)
     with jax.enable_x64(True):
         points = np.geomspace(1e-8, 1, 400) * (
             float(kernel.domain.largest_eigenvalue()) or 1.0
         )
-        weights = np.asarray(
-            filter_values(kernel.spectral_filter(), jnp.asarray(points), False)
-        )
+        weights = np.asarray(filter_values(kernel.spectral_filter(), points, False))
     # Start a decade before the filter first moves.
     start = max(int(np.argmax(np.abs(weights - weights[0]) > 0.01)) - 50, 0)
     ax = ax or plt.subplots(layout="constrained")[1]
@@ -157,7 +167,23 @@ def plot_filter(kernel: Any, *, ax: Axes | None = None, **line: Any) -> Axes:
     return ax
 
 
-def _graph_kernel(source: Any) -> AbstractGraphKernel:
+def _correlations(kernel: AbstractGraphKernel, vertex: int) -> Float[Host, " N"]:
+    """From the posterior after one reading, which every solver can give."""
+    kernel = copy.copy(kernel)
+    kernel.__dict__["active_dims"] = slice(None)
+    x = np.arange(kernel.num_vertex, dtype=float)[:, None]
+    noise = float(val(kernel.variance).item())
+    model = GraphPrior(kernel, gpx.mean_functions.Zero(), 0.0)
+    posterior = (model * gpx.likelihoods.Gaussian(noise**0.5)).condition(
+        gpx.Dataset(x[[vertex]], np.ones((1, 1)))
+    )
+    mean, variances = map(np.asarray, posterior.moments(x, joint=False))
+    row = mean[:, 0] / posterior.representer_weights.item()
+    variances = variances + row * mean[:, 0]
+    return row / np.sqrt(variances * variances[vertex])
+
+
+def _graph_kernel(source: Given[HasKernel]) -> AbstractGraphKernel:
     found = graph_kernels_in(source.model_ if hasattr(source, "fit") else source)
     if len(found) != 1:
         raise ValueError(
@@ -166,7 +192,7 @@ def _graph_kernel(source: Any) -> AbstractGraphKernel:
     return found[0]
 
 
-def _points(graph: Graph, coordinates: Any) -> Float[Host, "N 2"]:
+def _points(graph: Graph, coordinates: Given[PerVertex | None]) -> Float[Host, "N 2"]:
     if coordinates is None:
         return graph._derived(layout)
     points = np.asarray(in_vertex_order(coordinates, graph, "coordinates"), dtype=float)
@@ -196,7 +222,7 @@ def _draw_edges(ax: Axes, graph: Graph, points: Float[Host, "N 2"]) -> None:
 
 def _ring(ax: Axes, points: Float[Host, "n 2"], area: float, label: str | None) -> None:
     many = len(points) > 1000
-    style: dict[str, Any] = {
+    style: dict[str, object] = {
         "markerfacecolor": "none",
         "markeredgewidth": 0.1 if many else min(area / 30, 1.0),
     }

@@ -1,17 +1,14 @@
 """The memory budget, and progress bars for long work."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
 from tqdm import tqdm
 
 _SHARE_OF_MACHINE = 0.75
-_CONTAINER_LIMITS = (
-    "/sys/fs/cgroup/memory.max",
-    "/sys/fs/cgroup/memory/memory.limit_in_bytes",
-)
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 class TooLargeError(ValueError, MemoryError):
@@ -26,19 +23,40 @@ def memory_budget() -> float:
     """
     if gigabytes := os.environ.get("GPJAX_GRAPH_MEMORY_GB"):
         return float(gigabytes) * 1e9
-    limits = [psutil.virtual_memory().total]
-    for path in map(Path, _CONTAINER_LIMITS):
-        if path.exists() and (text := path.read_text().strip()).isdigit():
-            limits.append(int(text))
-    if hasattr(psutil, "RLIMIT_AS"):
-        process = psutil.Process()
-        if (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-            limits.append(max(cap - process.memory_info().vms, 0))
-    return _SHARE_OF_MACHINE * min(limits)
+    return _SHARE_OF_MACHINE * min(psutil.virtual_memory().total, *_limits())
+
+
+def _limits() -> Iterator[float]:
+    """Of ``ulimit -v``, Slurm, and the control groups of containers and systemd."""
+    yield _address_space()
+    if megabytes := int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or (
+        int(os.environ.get("SLURM_MEM_PER_CPU", 0))
+        * int(os.environ.get("SLURM_CPUS_ON_NODE", 1))
+    ):
+        yield megabytes * 2.0**20
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers in ("", "memory"):  # versions 2 and 1
+            file = "memory.limit_in_bytes" if controllers else "memory.max"
+            group = Path(name.lstrip("/"))
+            for folder in group, *group.parents:
+                path = _CGROUP_ROOT / controllers / folder / file
+                if os.access(path, os.R_OK) and (text := path.read_text()) != "max\n":
+                    yield float(text)
+
+
+def _address_space() -> float:
+    if not hasattr(psutil, "RLIMIT_AS"):
+        return float("inf")
+    cap = psutil.Process().rlimit(psutil.RLIMIT_AS)[0]
+    return float("inf" if cap == psutil.RLIM_INFINITY else cap)
 
 
 def require_memory(size: int | float, work: str, remedy: str) -> None:
-    if size > 1e6 and size > (budget := memory_budget()):
+    if size < 1e6:
+        return
+    unmapped = max(_address_space() - psutil.Process().memory_info().vms, 0)
+    if size > (budget := min(memory_budget(), _SHARE_OF_MACHINE * unmapped)):
         raise TooLargeError(
             f"{work} would take about {_gigabytes(size)} of memory, and the limit "
             f"here is {_gigabytes(budget)}. {remedy}"
@@ -49,6 +67,6 @@ def _gigabytes(size: int | float) -> str:
     return f"{size / 1e9:,.0f} GB" if size >= 1e10 else f"{size / 1e9:.2g} GB"
 
 
-def progress(description: str, delay: int = 1, **options: Any) -> tqdm:
+def progress(description: str, delay: int = 1, **options: object) -> tqdm:
     """A bar that shows after ``delay`` seconds, only on a terminal."""
     return tqdm(desc=description, disable=None, leave=False, delay=delay, **options)

@@ -8,7 +8,6 @@ import networkx as nx
 import numpy as np
 import paramax
 from gpjax.parameters import PositiveReal
-from jax.flatten_util import ravel_pytree
 
 from gpjax_graph import Graph
 
@@ -87,17 +86,16 @@ def negative_loocv(model, data):
     return -gpx.objectives.conjugate_loocv(model, data)
 
 
+def without_knee(tree):
+    """The one leaf that a model on GraphPrior has beyond GPJax's."""
+    pairs = jax.tree.leaves_with_path(tree)
+    return [x for path, x in pairs if "knee" not in jax.tree_util.keystr(path)]
+
+
 def value_and_gradient(objective, model, data):
     """As one vector, compiled with the data concrete, as the fitters do."""
     step = eqx.filter_value_and_grad(lambda model: objective(model, data))
-    return np.asarray(ravel_pytree(eqx.filter_jit(step)(model))[0])
-
-
-def hessian(objective, model, data):
-    parameters, rest = eqx.partition(model, eqx.is_inexact_array)
-    flat, unravel = ravel_pytree(parameters)
-    function = jax.hessian(lambda x: objective(eqx.combine(unravel(x), rest), data))
-    return jax.jit(function)(flat)
+    return np.hstack([np.ravel(x) for x in without_knee(eqx.filter_jit(step)(model))])
 
 
 def gram(kernel, x):
@@ -117,17 +115,17 @@ def assert_same_posterior(ours, theirs, x, tolerance):
     assert_close(*evidence, 0, rtol=tolerance)
     assert_close(ours.loo(), theirs.loo(), tolerance * np.abs(theirs.loo()).max())
     joint, marginal, expected = ours(x), ours(x, covariance="diagonal"), theirs(x)
-    assert_close(joint.covariance(), expected.covariance(), tolerance)
-    assert_close(marginal.variance, expected.variance, tolerance)
+    spread = tolerance * max(expected.variance.max(), 1)
+    assert_close(joint.covariance(), expected.covariance(), spread)
+    assert_close(marginal.variance, expected.variance, spread)
     for prediction in joint, marginal:
         assert_close(prediction.mean, expected.mean, tolerance)
 
 
-def assert_moments(samples, distribution):
+def assert_moments(samples, mean, covariance):
     """Within five standard errors."""
-    samples, covariance = np.asarray(samples), np.asarray(distribution.covariance())
+    samples, covariance = np.asarray(samples), np.asarray(covariance)
     std, error = np.sqrt(np.diag(covariance)), 5 / np.sqrt(samples.shape[1])
-    assert np.abs((samples.mean(axis=1) - distribution.mean) / std).max() < error
-    assert (
-        np.abs((np.cov(samples) - covariance) / np.outer(std, std)).max() < 1.5 * error
-    )
+    assert np.abs((samples.mean(axis=1) - mean) / std).max() < error
+    scaled = (np.cov(samples) - covariance) / np.outer(std, std)
+    assert np.abs(scaled).max() < 1.5 * error

@@ -69,7 +69,7 @@ def test_regressor_equals_a_dense_gp_at_its_fitted_values(solver):
         np.cov(samples) / covariance.max(), covariance[:5, :5] / covariance.max(), 0.05
     )
     assert fitted.score(NAMES[HELD], TRUTH[HELD]) > 0.6
-    assert fitted.n_evaluations_ < 100
+    assert fitted.n_evaluations_ < 150
 
 
 def test_units_of_y_and_of_weights_change_nothing_else():

@@ -1,30 +1,34 @@
-"""The spectral solvers against plain gpx.Prior."""
+"""GraphPrior as a drop-in for gpx.Prior. test_contract.py has the dense formula."""
+
+import functools
+import pickle
 
 import equinox as eqx
 import gpjax as gpx
 import jax
 import jax.numpy as jnp
+import networkx as nx
 import numpy as np
 import paramax
 import pytest
-from gpjax.parameters import NonNegativeReal
+from gpjax.mean_functions import Constant
+from gpjax.parameters import NonNegativeReal, val
 from helpers import (
     assert_close,
-    assert_moments,
     assert_same_posterior,
     column,
     dataset,
-    hessian,
+    dense_kernel,
+    dense_posterior,
+    grid,
+    matern,
     model_of,
-    negative_loocv,
     negative_mll,
     random_graph,
     value_and_gradient,
 )
-from scipy.linalg import block_diag
 
-from gpjax_graph import GraphKernel, GraphPrior
-from gpjax_graph.inference import spectral
+from gpjax_graph import GraphKernel, GraphPrior, SpectralKernel, clear_cache
 
 GRAPH, RNG = random_graph(60), np.random.default_rng(0)
 SHUFFLED, TEST = RNG.permutation(60), column([59, 3, 3, 58, 20, 41])
@@ -71,7 +75,6 @@ CASES = {
         "weights",
     ),
 }
-EACH_METHOD = ["few", "most", "truncated"]
 
 
 def models(name, columns=1):
@@ -94,66 +97,86 @@ def test_agrees_with_gpjax(name):
     )
 
 
-@pytest.mark.parametrize("name", EACH_METHOD)
-def test_loo_gradients_and_hessians(name):
-    *pair, data = models(name)
-    assert_close(*(value_and_gradient(negative_loocv, m, data) for m in pair), 1e-8)
-    assert_close(*(hessian(negative_mll, m, data) for m in pair), 1e-8)
-
-
-@pytest.mark.parametrize("name", EACH_METHOD)
-def test_traced_data_and_vmap(name):
-    *pair, data = models(name)
-
-    @eqx.filter_jit
-    def run(model, data):
-        def loss(shift):
-            moved = jax.tree.map(lambda leaf: leaf + shift, model)
-            return negative_mll(moved, data) + moved.condition(data)(TEST).mean.sum()
-
-        return jax.vmap(jax.value_and_grad(loss))(jnp.array([0.0, 0.5]))
-
-    assert_close(*(run(model, data) for model in pair), 1e-8)
-
-
 def test_stored_gram_blocks_stay_exact_over_many_parameters():
-    graph, data = random_graph(300), dataset(range(0, 300, 4))
+    graph, data = random_graph(700), dataset(range(0, 700, 5))
     pair = [model_of(GraphKernel(graph), prior) for prior in (GraphPrior, gpx.Prior)]
-    step = eqx.filter_jit(eqx.filter_value_and_grad(lambda m: negative_mll(m, data)))
-    for shifts in np.random.default_rng(0).normal(0, 2, (60, 8)):
-        results = []
-        for model in pair:
-            leaves, structure = jax.tree.flatten(model)
-            moved = jax.tree.unflatten(structure, list(map(jnp.add, leaves, shifts)))
-            results.append(
-                np.hstack([np.ravel(x) for x in jax.tree.leaves(step(moved))])
-            )
-        assert_close(*results, 1e-8)
+    values, vectors = np.linalg.eigh(graph.laplacian().toarray())
+    values[:3], rows = 0, vectors[::5]
+
+    def formula(p):
+        weights = (1 + values * p[0] ** 2 / (2 * p[1])) ** -p[1]
+        gram = (rows * weights / weights.mean()) @ rows.T + 0.160001 * np.eye(140)
+        return jax.scipy.stats.multivariate_normal.logpdf(
+            data.y[:, 0], np.full(140, 0.3), gram
+        )
+
+    def evidence(model, p):
+        def where(model):
+            return model.prior.kernel.lengthscale, model.prior.kernel.smoothness
+
+        return -negative_mll(eqx.tree_at(where, model, tuple(p)), data)
+
+    points = np.exp(np.random.default_rng(0).normal(0, 2, (30, 2)))
+    ours, plain, expected = (
+        np.column_stack(jax.jit(jax.vmap(jax.value_and_grad(function)))(points))
+        for function in (*(functools.partial(evidence, m) for m in pair), formula)
+    )
+    assert pair[0].prior.kernel.domain.eigen()._last[2]._blocks is not None
+    assert_close(ours, expected, 1e-8, rtol=1e-10)
+    assert_close(plain, expected, 1e-8, rtol=1e-10)
 
 
-@pytest.mark.parametrize("name", [*EACH_METHOD, "by vertex", "rbf"])
-def test_columns_are_independent_signals(name):
-    ours, plain, data = models("few" if name == "rbf" else name, columns=3)
-    if name == "rbf":
-        ours, plain = (model_of(gpx.kernels.RBF(), p) for p in (GraphPrior, gpx.Prior))
-    parts = [gpx.Dataset(data.X, data.y[:, [k]]) for k in range(3)]
-    separate, posterior = (
-        [plain.condition(part) for part in parts],
-        ours.condition(data),
+def test_a_filter_may_close_over_a_traced_value():
+    data = dataset(range(0, 60, 3))
+
+    def loss(prior, t):
+        kernel = SpectralKernel(GRAPH, lambda x: jnp.exp(-t * x))
+        return negative_mll(model_of(kernel, prior), data)
+
+    expected = (loss(gpx.Prior, 0.50001) - loss(gpx.Prior, 0.49999)) / 2e-5
+    for prior in GraphPrior, gpx.Prior:
+        slope = jax.grad(functools.partial(loss, prior))
+        assert_close(jax.jit(slope)(0.5), expected, 1e-6)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_gpjax_fitters_do_not_strand_the_noise_at_zero(seed):
+    rng, (row, across) = np.random.default_rng(seed), np.divmod(np.arange(400), 20)
+    y = np.sin(row / 8) * np.cos(across / 9) + 0.3 * rng.standard_normal(400)
+    seen = rng.permutation(400)[:360]
+    model = model_of(GraphKernel(grid(20)), GraphPrior, 1.0, Constant())
+    data = gpx.Dataset(column(seen), column(y[seen]))
+    model, _ = gpx.fit_scipy(model=model, objective=negative_mll, train_data=data)
+    assert_close(val(model.likelihood.obs_stddev), 0.3, 0.04)
+
+
+def test_noise_is_softplus_until_far_below_its_start():
+    model = model_of(GraphKernel(GRAPH), GraphPrior)
+
+    @jax.value_and_grad
+    def noise(shift, stddev):
+        raw = stddev._unconstrained + shift
+        return val(eqx.tree_at(lambda s: s._unconstrained, stddev, raw))
+
+    ours, plain = model.likelihood.obs_stddev, NonNegativeReal(0.4)
+    for shift in 2.0, 0.0, -3.0:
+        assert_close(noise(shift, ours), noise(shift, plain), 1e-14)
+    assert abs(noise(-20.0, plain)[1]) < 1e-8 and abs(noise(-20.0, ours)[1]) > 1e-3
+
+
+def test_a_truncated_posterior_ignores_what_was_decomposed_before():
+    graph, data, means = nx.path_graph(450), dataset(range(0, 450, 5)), []
+    GraphKernel(graph)(0, 0)
+    model = model_of(
+        GraphKernel(graph, lengthscale=50.0, num_eigenpairs=12), GraphPrior
     )
-    expected = value_and_gradient(
-        lambda m, _: sum(negative_mll(m, p) for p in parts), plain, None
-    )
-    assert_close(value_and_gradient(negative_mll, ours, data), expected, 1e-8)
-    assert_close(posterior.loo(), np.hstack([p.loo() for p in separate]), 1e-8)
-    covariance = block_diag(*(p(TEST).covariance() for p in separate))
-    assert_close(
-        posterior(TEST).mean, np.hstack([p(TEST).mean for p in separate]), 1e-8
-    )
-    assert_close(posterior(TEST).covariance(), covariance, 1e-8)
-    assert_close(
-        posterior(TEST, covariance="diagonal").variance, covariance.diagonal(), 1e-8
-    )
+    posterior, seen = model.condition(data), np.arange(0, 450, 5)
+    for copy in posterior, posterior, pickle.loads(pickle.dumps(posterior)):
+        means.append(copy(column(range(450)), covariance="diagonal").mean)
+        clear_cache()
+    prior = dense_kernel(nx.laplacian_matrix(graph), matern(50, 1), count=12)
+    expected = dense_posterior(prior, seen, np.asarray(data.y) - 0.3, 0.160001)[0]
+    assert_close(np.array(means), np.tile(0.3 + expected.T, (3, 1)), 1e-7)
 
 
 def test_other_kernels_behave_exactly_as_in_gpjax():
@@ -162,31 +185,9 @@ def test_other_kernels_behave_exactly_as_in_gpjax():
         ours, plain = (model_of(kernel, p) for p in (GraphPrior, gpx.Prior))
         assert ours.condition(data).solver == "dense"
         assert_same_posterior(ours.condition(data), plain.condition(data), TEST, 1e-14)
+    assert_close(*(m.condition(data).cholesky_factor for m in (ours, plain)), 1e-14)
     assert_close(*(m.prior.sample_approx(2, key)(TEST) for m in (ours, plain)), 0)
     assert ours.sample_approx(4, dataset(range(9), 2), key)(TEST).shape == (12, 4)
-
-
-@pytest.mark.parametrize("name", EACH_METHOD)
-def test_predictions_in_chunks(name, monkeypatch):
-    monkeypatch.setattr(spectral, "_CHUNK", 170)
-    ours, plain, data = models(name)
-    posterior, everywhere = ours.condition(data), column(range(59))
-    expected = plain.condition(data)(everywhere).variance
-
-    def variance(x):
-        return posterior(x, covariance="diagonal").variance
-
-    assert_close(variance(everywhere), expected)
-    assert_close(jax.jit(variance)(everywhere), expected)
-
-
-@pytest.mark.parametrize("name", [*EACH_METHOD, "by vertex", "known noise"])
-def test_samples_have_the_exact_moments(name):
-    ours, _, data = models(name, columns=2)
-    for process in ours.prior, ours.condition(data):
-        sample = process.sample_approx(20_000, jax.random.key(1))
-        assert_moments(sample(TEST), process(TEST))
-        assert_close(jax.jit(sample)(TEST[:1])[0], sample(TEST)[0])
 
 
 def test_without_64_bit_mode():
@@ -202,7 +203,8 @@ def test_errors():
         model_of(GraphKernel(GRAPH), GraphPrior, solver="fast")
     with pytest.raises(ValueError, match="covariance must be"):
         ours.condition(data)(TEST, covariance="diag")
-    with pytest.raises(ValueError, match="NaN"):
-        ours.condition(gpx.Dataset(data.X, data.y * np.nan))
+    for model in ours, model_of(GraphKernel(GRAPH) + gpx.kernels.RBF(), GraphPrior):
+        with pytest.raises(ValueError, match="y has NaN"):
+            model.condition(gpx.Dataset(data.X, data.y * np.nan))
     with pytest.raises(ValueError, match="one per observation"):
         model_of(GraphKernel(GRAPH), GraphPrior, noise=known_noise(4)).condition(data)

@@ -118,16 +118,19 @@ def test_any_semidefinite_matrix(matrix):
 @pytest.mark.parametrize(
     ("matrix", "message"),
     [
-        (np.diag(BARBELL.diagonal()) - BARBELL, "adjacency"),
-        (np.triu(BARBELL), "not symmetric"),
-        (np.where(BARBELL == 20, np.nan, BARBELL), "NaN"),
-        (-BARBELL, "not positive semi-definite"),
-        (np.array([[1, 0.9, 0.9], [0.9, 1, -0.9], [0.9, -0.9, 1]]), "semi-definite"),
-        (np.ones((3, 2)), "square"),
-        (np.ones((0, 0)), "empty"),
+        (np.diag(BARBELL.diagonal()) - BARBELL, "looks like an adjacency matrix"),
+        (np.triu(BARBELL), "Laplacian is not symmetric"),
+        (np.where(BARBELL == 20, np.nan, BARBELL), "NaN or infinite entries"),
+        (-BARBELL, "it has a negative eigenvalue"),
+        (np.array([[1, 0.9, 0.9], [0.9, 1, -0.9], [0.9, -0.9, 1]]), "negative eigenv"),
+        (np.ones((3, 2)), "must be a square matrix"),
+        (np.ones((0, 0)), "graph is empty"),
     ],
 )
 def test_bad_laplacians(matrix, message, traced):
+    if traced and "adjacency" in message:
+        message = "it has a negative eigenvalue"
+
     def variance(matrix):
         return GraphKernel(matrix)(0, 0)
 
@@ -141,7 +144,8 @@ def test_bad_laplacians(matrix, message, traced):
     [0.0, -1, np.nan, np.inf, [1.0, 2.0], paramax.non_trainable(jnp.array(-2.0))],
 )
 def test_bad_parameters(name, value):
-    with pytest.raises(ValueError, match=name):
+    cause = "a single number" if isinstance(value, list) else "positive and finite"
+    with pytest.raises(ValueError, match=f"{name} must be {cause}"):
         GraphKernel(BARBELL, **{name: value})
 
 
@@ -180,9 +184,10 @@ def test_active_dims_in_sums_and_products():
 def test_two_columns_need_active_dims():
     kernel = GraphKernel(BARBELL)
     for bad in kernel, kernel + kernel, GraphKernel(BARBELL, active_dims=[2]):
-        with pytest.raises(ValueError, match="active_dims"):
-            bad.gram(jnp.hstack([ALL, ALL]))
-    with pytest.raises(ValueError, match="active_dims"):
+        for dtype in float, int:
+            with pytest.raises(ValueError, match="rows of 2 with active_dims"):
+                bad.gram(jnp.hstack([ALL, ALL]).astype(dtype))
+    with pytest.raises(ValueError, match="active_dims or n_dims selects 2"):
         GraphKernel(BARBELL, active_dims=[0, 1])
 
 

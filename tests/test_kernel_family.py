@@ -8,7 +8,6 @@ import optax
 import pytest
 from gpjax.parameters import PositiveReal, val
 from helpers import (
-    RUNTIME,
     assert_close,
     column,
     dataset,
@@ -122,10 +121,16 @@ def test_random_walk_keeps_a_above_the_spectrum():
 
 
 @pytest.mark.parametrize(
-    "filter", [lambda x: 1 - x, lambda x: 1 / x, lambda x: 0 * x, lambda x: x.sum()]
+    ("filter", "message"),
+    [
+        (lambda x: 1 - x, "be finite, non-negative"),
+        (lambda x: 1 / x, "be finite, non-negative"),
+        (lambda x: 0 * x, "be finite, non-negative and not all zero"),
+        (lambda x: x.sum(), "return one weight per eigenvalue"),
+    ],
 )
-def test_bad_filters(filter):
-    with pytest.raises(RUNTIME, match="filter must"):
+def test_bad_filters(filter, message):
+    with pytest.raises(ValueError, match=f"filter must {message}"):
         gram(SpectralKernel(GRAPH, filter), ALL)
 
 
@@ -189,6 +194,8 @@ def test_kernels_on_one_graph_share_a_decomposition():
     clear_cache()
     full = GraphKernel(GRAPH).domain.eigen()
     assert DiffusionKernel(GRAPH.laplacian().toarray()).domain.eigen() is full
-    assert np.shares_memory(
-        GraphKernel(GRAPH, num_eigenpairs=9).domain.eigen().vectors, full.vectors
-    )
+
+
+def test_random_walk_on_a_crowded_spectrum():
+    largest = 2 + 2 * np.cos(np.pi / 5000)
+    assert_close(RandomWalkKernel(nx.path_graph(5000)).a, 2 * largest, 1e-10)

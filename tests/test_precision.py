@@ -1,16 +1,15 @@
 """The precision solver against the spectral ones."""
 
-import sys
-
 import equinox as eqx
 import gpjax as gpx
 import jax
 import jax.numpy as jnp
-import networkx as nx
 import numpy as np
 import optax
 import paramax
 import pytest
+import scipy.linalg
+import scipy.sparse as sp
 from gpjax.parameters import NonNegativeReal, PositiveReal, val
 from helpers import (
     RUNTIME,
@@ -21,7 +20,6 @@ from helpers import (
     dataset,
     frozen,
     grid,
-    hessian,
     model_of,
     negative_loocv,
     negative_mll,
@@ -29,8 +27,15 @@ from helpers import (
     value_and_gradient,
 )
 
-from gpjax_graph import DiffusionKernel, Graph, GraphKernel, GraphPrior, TooLargeError
-from gpjax_graph.inference.trust import trusted_region
+from gpjax_graph import (
+    DiffusionKernel,
+    Fixed,
+    Graph,
+    GraphKernel,
+    GraphPrior,
+    TooLargeError,
+    clear_cache,
+)
 
 GRAPH, TEST = random_graph(150), column([149, 148, 3, 3, 70, 101])
 DATA = dataset(np.random.default_rng(0).integers(140, size=60))
@@ -71,96 +76,101 @@ def test_counties_with_unobserved_islands(public_graph, smoothness):
 
 
 @pytest.mark.parametrize("smoothness", [1, 2, 3])
-def test_right_inside_the_trusted_region_and_an_error_outside(smoothness):
-    longest = trusted_region(
-        GraphKernel(GRAPH).domain.laplacian, smoothness
-    ).longest_lengthscale
-    for lengthscale in 0.1, 1.0, 10.0, 100.0, 1e3, 1e4, 0.99 * longest:
-        for noise in 0.4, 1e-4:
-            models = pair(GRAPH, smoothness, lengthscale, noise=noise)
-            data = dataset(np.arange(0, 140, 3))
-            if lengthscale < longest:
-                assert_same_posterior(*(m.condition(data) for m in models), TEST, 1e-6)
-            else:
-                with pytest.raises(ValueError, match="trusted region"):
-                    models[0].condition(data)
-    assert_agree(pair(GRAPH, smoothness, 0.99 * longest), DATA)
+@pytest.mark.parametrize(
+    "matrix",
+    [
+        GRAPH.laplacian(),
+        GRAPH.laplacian(normalised=True),
+        GRAPH.laplacian() + 1e-3 * sp.eye_array(150),
+    ],
+    ids=["plain", "normalised", "definite"],
+)
+def test_right_at_any_lengthscale(matrix, smoothness):
+    data = dataset(np.arange(0, 140, 3))
+    for lengthscale in 1e-6, 0.1, 10.0, 100.0, 1e4, 1e7, 1e20:
+        models = pair(matrix, smoothness, lengthscale, noise=0.01)
+        assert_same_posterior(*(m.condition(data) for m in models), TEST, 1e-6)
 
 
-def test_outside_the_region_only_an_optimiser_gets_a_number():
-    model, inside = pair(lengthscale=1e4)[0], pair(lengthscale=50.0)[0]
+@pytest.mark.parametrize("lengthscale", [100.0, 1e8])
+def test_compiled_gradients_and_samples_at_long_lengthscales(lengthscale):
+    models = pair(smoothness=3, lengthscale=lengthscale)
+    assert_agree(models, DATA)
+    assert_close(*(value_and_gradient(negative_loocv, m, DATA) for m in models), 1e-6)
+    samples = models[0].prior.sample_approx(5000, jax.random.key(0))(TEST)
+    assert_moments(samples, 0.3, models[1].prior(TEST).covariance())
+
+
+@pytest.mark.parametrize("smoothness", [1, 2, 3])
+@pytest.mark.parametrize("ratio", [1e6, 1e9, 1e16])
+def test_right_at_any_ratio_of_signal_to_noise(smoothness, ratio):
+    models = pair(smoothness=smoothness, noise=(1.3 / ratio) ** 0.5, jitter=0.0)
+    data = dataset(np.arange(0, 140, 3))
+    assert_same_posterior(*(m.condition(data) for m in models), TEST, 1e-6)
+
+
+def weakly_joined():
+    """Two paths, with an edge between them that round-off all but removes."""
+    weights = np.where(np.arange(59) == 29, 1e-13, 1.0)
+    return Graph.from_edges(range(59), range(1, 60), weights)
+
+
+def test_nearly_disconnected_graphs_have_a_longest_lengthscale():
+    data, x = dataset(range(0, 60, 4)), column([0, 29, 30])
+    models = pair(weakly_joined(), lengthscale=3e4)  # a condition number of 9e8
+    assert_same_posterior(*(m.condition(data) for m in models), x, 1e-6)
+    outside = pair(weakly_joined(), lengthscale=4e4)[0]
     for use in (
-        lambda m: negative_mll(m, DATA),
-        lambda m: negative_loocv(m, DATA),
-        lambda m: m.condition(DATA)(TEST).mean,
-        lambda m: m.prior.sample_approx(1, jax.random.key(0))(TEST),
+        lambda m: value_and_gradient(negative_mll, m, data),
+        lambda m: m.condition(data),
+        lambda m: m.prior.sample_approx(1, jax.random.key(0)),
     ):
-        with pytest.raises(RUNTIME, match="trusted region"):
-            eqx.filter_jit(use)(model).block_until_ready()
-    penalised = value_and_gradient(negative_mll, model, DATA)
-    assert np.isfinite(penalised).all() and penalised[0] > 100 * negative_mll(
-        inside, DATA
-    )
-    with pytest.raises(ValueError, match="trusted region"):
-        pair(noise=1e-7, jitter=0.0)[0].condition(DATA)
+        with pytest.raises(RUNTIME, match=r"trusted region.* ends at 3\.16\de\+04"):
+            use(outside)
 
 
-def very_smooth_data(size):
-    vertices = np.arange(0, size, 10)
-    noise = 0.01 * np.random.default_rng(0).standard_normal(len(vertices))
-    return gpx.Dataset(
-        column(vertices), column(np.cos(np.pi * vertices / size) + noise)
-    )
+def test_gpjax_fitters_recover_from_an_overshoot():
+    # Softplus is linear at this scale of y, so the first steps are enormous.
+    graph, rng = grid(15), np.random.default_rng(0)
+    y = 1e4 * (np.sin(np.arange(225) / 40) + 0.3 * rng.standard_normal(225))
+    data = gpx.Dataset(column(range(225)), column(y))
+    model, dense = pair(graph, 3, 1e6)
+    model, history = gpx.fit_scipy(model=model, objective=negative_mll, train_data=data)
+    dense = eqx.tree_at(jax.tree.leaves, dense, jax.tree.leaves(model))
+    assert_close(history[-1], negative_mll(dense, data), 0, rtol=1e-6)
+    assert history[-1] < 1e-3 * history[0]
 
 
-def test_a_fit_whose_optimum_is_outside_says_so():
-    model, data = pair(nx.path_graph(1200), 3)[0], very_smooth_data(1200)
-    with pytest.warns(RuntimeWarning, match="edge of the precision solver's trusted"):
-        model, _ = gpx.fit_scipy(model=model, objective=negative_mll, train_data=data)
-    with pytest.raises(ValueError, match="optimum lies outside"):
-        model.condition(data)
+def test_nothing_is_ever_decomposed(monkeypatch):
+    clear_cache()
+    monkeypatch.setattr(scipy.linalg, "eigh", None)
+    rng, (row, across) = np.random.default_rng(0), np.divmod(np.arange(5050), 101)
+    y = np.sin(row / 40) * np.cos(across / 45) + 0.003 * rng.standard_normal(5050)
+    seen, graph = rng.permutation(5050)[:4545], grid(50, 101)
+    data = gpx.Dataset(column(seen), column(y[seen]))
+
+    def model(lengthscale):
+        kernel = GraphKernel(graph, lengthscale=lengthscale, smoothness=Fixed(2))
+        return model_of(kernel, GraphPrior, noise=0.003)
+
+    def both(lengthscale):
+        sample = model(lengthscale).prior.sample_approx(1, jax.random.key(0))
+        return negative_mll(model(lengthscale), data), sample(TEST)
+
+    lengthscales = np.array([100.0, 2000.0])
+    batched = jax.jit(jax.vmap(both))(lengthscales)
+    for k, lengthscale in enumerate(lengthscales):
+        assert_close(batched[0][k], both(lengthscale)[0], 0, rtol=1e-9)
+        assert_close(batched[1][k], both(lengthscale)[1], 1e-8)
 
 
-def test_auto_carries_on_with_eigenpairs_outside_the_region():
-    graph, data = nx.path_graph(2500), very_smooth_data(2500)
-    assert pair(graph, 3, solver="auto")[0].condition(data).solver == "precision"
-    models = pair(graph, 3, 500.0, solver="auto")
-    assert models[0].condition(data).solver == "spectral-gram"
-    assert_close(*(value_and_gradient(negative_mll, m, data) for m in models), 1e-8)
+def test_higher_derivatives_are_refused():
+    def loss(lengthscale):
+        kernel = GraphKernel(GRAPH, lengthscale=lengthscale, smoothness=Fixed(2))
+        return negative_mll(model_of(kernel, GraphPrior, solver="precision"), DATA)
 
-
-def test_noise_on_a_large_graph_has_no_plateau():
-    model = pair(grid(80), 1, solver="auto")[0]
-    plain = gpx.ConjugateModel(model.prior, gpx.likelihoods.Gaussian(0.4))
-
-    def noise(model, shift):
-        stddev = model.likelihood.obs_stddev
-        return val(
-            eqx.tree_at(
-                lambda s: s._unconstrained, stddev, replace_fn=lambda x: x + shift
-            )
-        )
-
-    slope = jax.value_and_grad(noise, 1)
-    for shift in 2.0, 0.0, -3.0:
-        assert_close(slope(model, shift), slope(plain, shift), 1e-14)
-    assert abs(slope(plain, -20.0)[1]) < 1e-8 and abs(slope(model, -20.0)[1]) > 1e-3
-
-
-def test_other_derivatives_and_traced_data():
-    models = pair()
-
-    def prediction(model, data):
-        posterior = model.condition(data)
-        return (
-            posterior(TEST).covariance().sum()
-            + posterior(TEST, covariance="diagonal").stddev() @ posterior(TEST).mean
-        )
-
-    for objective in negative_loocv, prediction:
-        assert_close(*(value_and_gradient(objective, m, DATA) for m in models), 1e-6)
-    assert_close(*(hessian(negative_mll, m, DATA) for m in models), 1e-6)
-    assert_close(*(eqx.filter_jit(negative_mll)(m, DATA) for m in models), 1e-8)
+    with pytest.raises(NotImplementedError, match="no derivative of this order"):
+        jax.eval_shape(jax.jacfwd(jax.hessian(loss)), 3.0)
 
 
 @pytest.mark.parametrize("fitter", [gpx.fit_scipy, gpx.fit_lbfgs])
@@ -172,17 +182,17 @@ def test_fits_agree(fitter):
     assert_close(*losses, 1e-5)
 
 
-@pytest.mark.parametrize("smoothness", [1, 2, 3])
-def test_samples_have_the_exact_moments(smoothness):
-    (ours, dense), data, key = (
-        pair(smoothness=smoothness),
-        dataset(DATA.X, 2),
-        jax.random.key(0),
+def test_fixed_says_what_a_frozen_parameter_does():
+    def loss(smoothness):
+        kernel = GraphKernel(GRAPH, smoothness=smoothness())
+        return negative_mll(model_of(kernel, GraphPrior, solver="precision"), DATA)
+
+    assert_close(jax.jit(lambda: loss(lambda: Fixed(2)))(), loss(lambda: frozen(2)))
+    assert eqx.tree_equal(
+        *(GraphKernel(GRAPH, smoothness=s) for s in (Fixed(2), frozen(2)))
     )
-    assert_moments(ours.prior.sample_approx(20_000, key)(TEST), dense.prior(TEST))
-    assert_moments(
-        ours.sample_approx(20_000, data, key)(TEST), dense.condition(data)(TEST)
-    )
+    with pytest.raises(TypeError, match="one concrete number"):
+        Fixed("2")
 
 
 def test_frozen_smoothness_is_right_or_refused():
@@ -206,7 +216,7 @@ def test_frozen_smoothness_is_right_or_refused():
     expected = negative_mll(pair(smoothness=3)[1], DATA)
     assert_close(negative_mll(replaced(frozen(3)), DATA), expected, 1e-6)
     for value in frozen(2.5), PositiveReal(2.0):
-        with pytest.raises(ValueError, match="non_trainable"):
+        with pytest.raises(ValueError, match="smoothness of 1, 2 or 3"):
             replaced(value).condition(DATA)
     for unknown in replaced(frozen(3)), paramax.unwrap(model):
         with pytest.raises(ValueError, match="frozen before the prior is built"):
@@ -231,22 +241,18 @@ def test_frozen_smoothness_is_right_or_refused():
     ],
 )
 def test_forcing_it_where_it_does_not_apply_shows_the_line(kernel):
-    with pytest.raises(ValueError, match=r"non_trainable\(PositiveReal\(2.0\)\)"):
+    with pytest.raises(ValueError, match=r"needs .*smoothness=Fixed\(2\)"):
         model_of(kernel, GraphPrior, solver="precision")
 
 
-def test_needs_the_extra_and_64_bit_mode(monkeypatch):
+def test_needs_64_bit_mode():
     with jax.enable_x64(False), pytest.raises(ValueError, match="jax_enable_x64"):
         pair()[0].condition(DATA)
-    monkeypatch.setitem(sys.modules, "sparsax", None)
-    with pytest.raises(ValueError, match="extra 'sparse'"):
-        pair()
-    assert pair(grid(40), solver="auto")[0].condition(DATA).solver == "spectral-gram"
 
 
 def test_an_indefinite_matrix_is_refused():
     matrix = np.array([[1, 0.9, 0.9], [0.9, 1, -0.9], [0.9, -0.9, 1]])
-    with pytest.raises(ValueError, match="semi-definite"):
+    with pytest.raises(ValueError, match="it has a negative eigenvalue"):
         pair(matrix, lengthscale=0.1)[0].condition(dataset([0]))
 
 

@@ -4,7 +4,7 @@ import networkx as nx
 import pytest
 from helpers import dataset, frozen, model_of
 
-from gpjax_graph import GraphKernel, GraphPrior, clear_cache, resources
+from gpjax_graph import GraphKernel, GraphPrior, clear_cache, fit, resources
 
 
 @pytest.mark.parametrize("terminal", [True, False])
@@ -18,6 +18,6 @@ def test_progress_shows_only_on_a_terminal(terminal, monkeypatch):
         clear_cache()
         GraphKernel(graph, **options)(0, 1)
     kernel = GraphKernel(graph, smoothness=frozen(1))
-    model_of(kernel, GraphPrior, solver="precision").condition(data).loo()
-    for work in "Decomposing", "Resolvents", "eigenpairs", "Normaliser", "inversions":
+    fit(model_of(kernel, GraphPrior, solver="precision"), data, max_evaluations=2)
+    for work in "Decomposing", "Resolvents", "eigenpairs", "Normaliser", "Fitting":
         assert (work in stream.getvalue()) == terminal

@@ -8,34 +8,39 @@ import networkx as nx
 import numpy as np
 import optax
 import pytest
+import scipy.sparse as sp
 from helpers import (
     RUNTIME,
     assert_close,
-    assert_moments,
     assert_same_posterior,
     column,
     dataset,
+    dense_kernel,
     frozen,
     gram,
     grid,
-    hessian,
+    matern,
     model_of,
     negative_mll,
     random_graph,
     value_and_gradient,
 )
 from scipy.sparse.csgraph import dijkstra
+from scipy.spatial import KDTree
 
 from gpjax_graph import (
     DiffusionKernel,
+    Graph,
     GraphKernel,
     GraphPrior,
     SpectralKernel,
     TooLargeError,
     clear_cache,
+    rules,
 )
 from gpjax_graph.bases import poles
-from gpjax_graph.linalg.frontal import Frontal
+from gpjax_graph.bases.eigen import is_decomposed
+from gpjax_graph.linalg.sparse.blocks import InverseBlocks
 
 GRAPH, BASES = random_graph(400), ("resolvent", "eigen")
 DATA, TEST = dataset([*range(0, 400, 9), 9, 398]), column([399, 398, 5, 5, 9, 200])
@@ -43,9 +48,11 @@ DATA, TEST = dataset([*range(0, 400, 9), 9, 398]), column([399, 398, 5, 5, 9, 20
 
 @pytest.fixture
 def factorisations(monkeypatch):
-    calls, factorise = [], Frontal.factorise
+    calls, factorise = [], InverseBlocks.factorise
     monkeypatch.setattr(
-        Frontal, "factorise", lambda *a, **k: calls.append(1) or factorise(*a, **k)
+        InverseBlocks,
+        "factorise",
+        lambda *a, **k: calls.append(1) or factorise(*a, **k),
     )
     clear_cache()
     return calls
@@ -122,11 +129,10 @@ def test_road_network_against_the_precision_solver(public_graph):
 
 
 @pytest.mark.parametrize("prior", [gpx.Prior, GraphPrior])
-def test_models(prior):
+def test_vertex_normalised_models(prior):
     models = [model_of(k, prior) for k in kernels(GRAPH, 3, 1.5, normalise="vertex")]
     assert_same_posterior(*(m.condition(DATA) for m in models), TEST, 1e-5)
     assert_close(*(value_and_gradient(negative_mll, m, DATA) for m in models), 1e-4)
-    assert_close(*(hessian(negative_mll, m, DATA) for m in models), 1e-4)
 
 
 def test_sums_and_products_solve_once_for_a_whole_fit(factorisations):
@@ -208,25 +214,58 @@ def test_a_filter_that_it_cannot_represent_is_an_error():
         with pytest.raises(RUNTIME, match="cannot represent"):
             np.asarray(run(kernel, TEST))
     indefinite = np.array([[1, 0.9, 0.9], [0.9, 1, -0.9], [0.9, -0.9, 1]])
-    with pytest.raises(ValueError, match="semi-definite"):
+    with pytest.raises(ValueError, match="it has a negative eigenvalue"):
         GraphKernel(indefinite, basis="resolvent")(0, 0)
 
 
-def test_samples_fall_back_to_eigenpairs():
-    posterior = model_of(kernels(GRAPH, 3, 1.5)[0], GraphPrior).condition(DATA)
-    assert_moments(
-        posterior.sample_approx(5000, jax.random.key(0))(TEST), posterior(TEST)
-    )
+def gaussian_neighbours(size):
+    points = np.random.default_rng(0).standard_normal((size, 2))
+    distance, nearest = (part[:, 1:] for part in KDTree(points).query(points, 9))
+    weights = np.exp(-((distance / np.median(distance)) ** 2))
+    half = sp.coo_array((weights.ravel(), (np.repeat(range(size), 8), nearest.ravel())))
+    half.resize(size, size)
+    return Graph.from_adjacency(half.maximum(half.T))
 
 
-def test_auto_chooses_by_size_and_by_what_fits(memory_gb):
+@pytest.mark.parametrize(
+    "graph",
+    [
+        *(
+            Graph.from_edges([*range(49), 10, 30], range(1, 52), [1.0] * 49 + [w, w])
+            for w in (1e-8, 1e-10, 1e-11, 1e-12, 1e-14)
+        ),
+        gaussian_neighbours(600),
+    ],
+)
+def test_eigenvalues_that_are_nearly_zero(graph):
+    x = column(range(graph.num_vertices))
+    for lengthscale, smoothness in (0.5, 1), (5, 1), (5, 3), (50, 2):
+        kernel = kernels(graph, lengthscale, smoothness)[0]
+        expected = dense_kernel(graph, matern(lengthscale, smoothness))
+        assert_close(gram(kernel, x), expected, 1e-5)
+
+
+def test_auto_chooses_by_size_alone(memory_gb):
     memory_gb(16)
-    assert GraphKernel(grid(50, 100)).domain.uses_eigen()
+    assert not GraphKernel(grid(50, 100)).domain.uses_resolvents()
     domain = GraphKernel(grid(100)).domain
-    assert not domain.uses_eigen(500)
-    assert domain.uses_eigen(9000)
+    assert domain.uses_resolvents(500) and not domain.uses_resolvents(9000)
     with jax.enable_x64(False):
-        assert domain.uses_eigen(500)
+        assert not domain.uses_resolvents(500)
+
+
+def test_a_large_set_or_a_decomposition_changes_no_number(monkeypatch):
+    monkeypatch.setattr(rules, "ALWAYS_EIGEN", 100)
+    clear_cache()
+    auto, forced = (GraphKernel(GRAPH, basis=b) for b in ("auto", "resolvent"))
+    data = dataset(range(300))
+    for x in TEST, data.X, TEST:
+        assert_close(gram(auto, x), gram(forced, x), 1e-11)
+    assert is_decomposed(auto.domain.laplacian)
+    slopes = (
+        value_and_gradient(negative_mll, model_of(k), data) for k in (auto, forced)
+    )
+    assert_close(*slopes, 1e-7)
 
 
 def test_refusals_name_the_way_out():

@@ -1,4 +1,4 @@
-"""Files written at commit 2fd53d7, with Python 3.11 and GPJax 1.0, must keep loading."""
+"""Files written at commit 2fd53d7, with GPJax 1.0, must keep loading."""
 
 import gzip
 import pickle
@@ -83,8 +83,11 @@ def test_leaves_of_a_posterior():
         GraphKernel(grid(6), smoothness=frozen(2)), gpx.mean_functions.Constant()
     )
     blank = gpx.Dataset(column(range(33)), column(np.zeros(33)))
-    like = (prior * gpx.likelihoods.Gaussian()).condition(blank)
-    posterior = eqx.tree_deserialise_leaves(STORED / "posterior.eqx", like)
+    like = prior, gpx.likelihoods.Gaussian(), blank
+    prior, likelihood, data = eqx.tree_deserialise_leaves(
+        STORED / "posterior.eqx", like
+    )
+    posterior = (prior * likelihood).condition(data)
     assert_is_stored_posterior(posterior, "spectral-complement")
 
 
@@ -111,9 +114,13 @@ def blank_model(size):
     return model_of(kernel, GraphPrior, noise=0.7, mean=gpx.mean_functions.Constant())
 
 
-def test_leaves_of_a_small_model():
-    model = eqx.tree_deserialise_leaves(STORED / "model_small.eqx", blank_model(50))
-    assert_is_stored_model(model, SOFTPLUS)
+def test_leaves_of_a_small_model_need_the_step_in_the_changelog():
+    path, blank = STORED / "model_small.eqx", blank_model(50)
+    with pytest.raises(RuntimeError, match="knee"):
+        eqx.tree_deserialise_leaves(path, blank)
+    like = blank.prior, gpx.likelihoods.Gaussian()
+    prior, likelihood = eqx.tree_deserialise_leaves(path, like)
+    assert_is_stored_model(prior * likelihood, SOFTPLUS)
 
 
 def test_leaves_and_pickle_of_a_large_model():

@@ -1,20 +1,23 @@
-"""The graph as a kernel holds it, and the choice of basis on it."""
+"""The graph as a kernel holds it."""
 
 import abc
-from typing import Any
+from typing import Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 import paramax
 from gpjax.parameters import val
 from jaxtyping import Float, Int
 
 from gpjax_graph import laplacian as laplacians
-from gpjax_graph.bases import poles, spectrum
-from gpjax_graph.bases.eigen import EigenBasis, eigen_basis, is_decomposed
-from gpjax_graph.bases.resolvent import ResolventBasis, resolvent_basis
+from gpjax_graph import rules
+from gpjax_graph.bases import poles
+from gpjax_graph.bases.base import Basis
+from gpjax_graph.bases.eigen import EigenBasis, eigen_basis
+from gpjax_graph.bases.resolvent import ResolventBasis
 from gpjax_graph.checks import (
     check_count,
     check_option,
@@ -24,13 +27,11 @@ from gpjax_graph.checks import (
     vertex_numbers,
 )
 from gpjax_graph.fixed import fingerprint_leaf
-from gpjax_graph.laplacian import Laplacian, as_laplacian
+from gpjax_graph.laplacian import Laplacian, LaplacianLike, as_laplacian
+from gpjax_graph.linalg import dense
 from gpjax_graph.matrices import check_square, is_jax_sparse, resolution_of
-from gpjax_graph.resources import memory_budget, require_memory
-from gpjax_graph.typing import Array
-
-ALWAYS_EIGEN = 5000
-_TYPICAL_SET = 500
+from gpjax_graph.resources import require_memory
+from gpjax_graph.typing import Array, Given, Parameter, Scalar
 
 
 class Domain(eqx.Module):
@@ -42,19 +43,20 @@ class Domain(eqx.Module):
     def dense(self) -> Float[Array, "N N"]: ...
 
     @abc.abstractmethod
-    def largest_eigenvalue(self) -> Any: ...
+    def largest_eigenvalue(self) -> Scalar: ...
 
     @abc.abstractmethod
     def eigen(self) -> EigenBasis: ...
 
-    def uses_eigen(self, count: int | None = None) -> bool:
-        """Whether eigenpairs serve a Gram matrix of ``count`` distinct vertices."""
-        return True
+    def rank(self) -> int:
+        """The number of eigenpairs."""
+        return self.size
 
-    def basis_for(
-        self, gram_of: Int[Array, " n"] | None
-    ) -> EigenBasis | ResolventBasis:
-        """``gram_of`` are the vertices of the Gram matrix wanted, if one is."""
+    def uses_resolvents(self, observations: int = 0) -> bool:
+        return False
+
+    def basis_for(self, gram_of: Int[Array, " n"] | None) -> Basis:
+        """Always the same basis; naming a Gram matrix's vertices only saves time."""
         return self.eigen()
 
 
@@ -63,7 +65,7 @@ class StaticDomain(Domain):
     num_eigenpairs: int | None = eqx.field(static=True)
     basis: str = eqx.field(static=True)
     declared: bytes | None = eqx.field(static=True)
-    graph_fingerprint: Any
+    graph_fingerprint: Parameter
 
     @property
     def size(self) -> int:
@@ -80,58 +82,42 @@ class StaticDomain(Domain):
     def eigen(self) -> EigenBasis:
         return eigen_basis(self.laplacian, self.num_eigenpairs)
 
-    def can_decompose(self) -> bool:
-        return spectrum.decomposition_bytes(self.laplacian) <= memory_budget()
+    def rank(self) -> int:
+        return len(self.eigen().values) if self.num_eigenpairs else self.size
 
-    def uses_eigen(self, count: int | None = None) -> bool:
+    def uses_resolvents(self, observations: int = 0) -> bool:
         if self.basis != "auto":
-            return self.basis == "eigen"
-        laplacian = self.laplacian
-        if self.size <= ALWAYS_EIGEN or self.num_eigenpairs or is_decomposed(laplacian):
-            return True
-        if not self.can_decompose():
-            return False
-        count = max(count or _TYPICAL_SET, len(self.declared or b"") // 4)
-        return (
-            not jax.config.jax_enable_x64
-            or poles.factor_bytes(laplacian) + 2 * poles.block_bytes(count)
-            > memory_budget()
-            or spectrum.decomposition_seconds(laplacian)
-            < 2 * poles.sweep_seconds(laplacian, count)
-        )
+            return self.basis == "resolvent"
+        count = max(observations, len(self.declared or b"") // 4)
+        return rules.uses_resolvents(self.laplacian, count)
 
-    def basis_for(
-        self, gram_of: Int[Array, " n"] | None
-    ) -> EigenBasis | ResolventBasis:
-        wanted = None if gram_of is None or is_traced(gram_of) else np.unique(gram_of)
-        count = None if gram_of is None else len(gram_of if wanted is None else wanted)
-        # Once made, the resolvents keep serving sets that they can hold, so that one
-        # model's covariances all come from one basis.
-        made = (ResolventBasis,) in self.laplacian.cache and not is_decomposed(
-            self.laplacian
-        )
-        holds = 2 * poles.block_bytes(count or 0) < memory_budget()
-        if self.uses_eigen(None if made and holds else count):
+    def basis_for(self, gram_of: Int[Array, " n"] | None) -> Basis:
+        if not self.uses_resolvents():
             return self.eigen()
         require_x64(f"The resolvent basis, used for these {self.size:,} vertices,")
-        poles.require_block_memory(count or 0)
-        if self.declared is None:
-            return resolvent_basis(self.laplacian, wanted)
-        declared = np.frombuffer(self.declared, "<i4")
-        poles.require_block_memory(len(declared))
-        basis = resolvent_basis(self.laplacian, declared)
-        basis.resolvents.declare(declared)
+        first, forced = None, self.basis == "resolvent"
+        if self.declared is not None:
+            first = np.frombuffer(self.declared, "<i4")
+        elif gram_of is not None and not is_traced(gram_of):
+            first = np.unique(gram_of)
+        if first is not None and (
+            forced or not rules.outgrows_resolvents(self.laplacian, len(first))
+        ):
+            poles.require_block_memory(len(first))
+        basis = self.laplacian.derived(ResolventBasis, forced, first=first)
+        if self.declared is not None and first is not None:
+            basis.resolvents.declare(first)
         return basis
 
 
 class TracedDomain(Domain):
     """A Laplacian that was a tracer, which only ordinary leaves can hold."""
 
-    matrix: Any
-    values: Any
-    vectors: Any
+    matrix: Parameter
+    values: Parameter
+    vectors: Parameter
 
-    def __init__(self, matrix: Any) -> None:
+    def __init__(self, matrix: Given[Array]) -> None:
         matrix = matrix.todense() if is_jax_sparse(matrix) else jnp.asarray(matrix)
         check_square(matrix.shape, "Laplacian")
         size = len(matrix)
@@ -151,7 +137,7 @@ class TracedDomain(Domain):
         return val(self.values)[-1]
 
     def eigen(self) -> EigenBasis:
-        return EigenBasis(val(self.values), val(self.vectors))
+        return EigenBasis(*dense.plain((self.values, self.vectors)))
 
 
 @jax.jit
@@ -170,7 +156,12 @@ def _decompose(matrix: Array) -> tuple[Array, Array, Array]:
     return matrix, jnp.where(values <= noise, 0, values), vectors
 
 
-def make_domain(source: Any, num_eigenpairs: Any, basis: Any, vertices: Any) -> Domain:
+def make_domain(
+    source: Given[LaplacianLike],
+    num_eigenpairs: Given[int | None],
+    basis: Given[Literal["auto", "eigen", "resolvent"]],
+    vertices: Given[npt.ArrayLike | None],
+) -> Domain:
     check_option("basis", basis, ("auto", "eigen", "resolvent"))
     if num_eigenpairs is not None and basis == "resolvent":
         raise ValueError(

@@ -8,40 +8,28 @@ import collections
 import itertools
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 from jaxtyping import Complex, Float, Int
-from scipy.linalg import blas
 
-from gpjax_graph.bases.structure import fronts
-from gpjax_graph.laplacian import NOT_SEMIDEFINITE, Laplacian
-from gpjax_graph.linalg.blocks import InverseBlocks
-from gpjax_graph.linalg.frontal import Frontal, buffer_size
+from gpjax_graph.bases import structure
+from gpjax_graph.laplacian import Laplacian
+from gpjax_graph.linalg import dense
+from gpjax_graph.linalg.sparse.blocks import InverseBlocks
 from gpjax_graph.resources import memory_budget, progress, require_memory
 from gpjax_graph.typing import Host
 
 _DIRECTION = np.exp(1j * np.deg2rad(78))
 _ABOVE, _BELOW = 2.0, 8.0  # how far the ladder reaches past the non-zero spectrum
-_FLOOR = 1e-13  # eigenvalues below this share of the norm are zero
+_FLOOR = 1e-11  # of the norm; round-off would swamp a lower pole
 _TYPICAL_FUNCTIONS = 80
 _STORED_AT_ONCE = 1e9
 _MOST_STORED_BLOCKS = 8
-SET_REMEDY = (
-    "Use fewer vertices or inducing vertices, basis='eigen' or num_eigenpairs=. With "
-    "Gaussian noise, GraphPrior takes any number of observations if the smoothness is "
-    "1, 2 or 3 and frozen: smoothness=paramax.non_trainable(PositiveReal(2.0))."
+_SET_REMEDY = (
+    "Use fewer vertices or inducing vertices, basis='eigen' or num_eigenpairs=. "
+    "GraphPrior takes any number of observations with a smoothness of 1, 2 or 3, "
+    "frozen as in smoothness=Fixed(2)."
 )
-
-
-def factor_bytes(laplacian: Laplacian) -> float:
-    order = fronts(laplacian)
-    largest = float(order.widths.max()) ** 2
-    return (
-        16 * (buffer_size(order) + 2 * largest)
-        + 16.0 * _TYPICAL_FUNCTIONS * laplacian.size
-    )
 
 
 def block_bytes(count: int) -> float:
@@ -51,19 +39,7 @@ def block_bytes(count: int) -> float:
 
 def require_block_memory(count: int) -> None:
     work = f"The resolvent blocks of {count:,} vertices"
-    require_memory(1.25 * block_bytes(count), work, SET_REMEDY)
-
-
-def sweep_seconds(laplacian: Laplacian, count: int) -> float:
-    """A rough time on two cores for one pass over the poles."""
-    order = fronts(laplacian)
-    per_pole = order.flops / 1e10 + buffer_size(order) / 5e7 + 1e-4 * count + 0.01
-    return _TYPICAL_FUNCTIONS / 2 * (per_pole + 4e-8 * count**2)
-
-
-def columns_seconds(laplacian: Laplacian, count: int) -> float:
-    """Likewise for the covariance of ``count`` vertices with every vertex."""
-    return _TYPICAL_FUNCTIONS / 2 * 8e-8 * count * laplacian.size
+    require_memory(1.25 * block_bytes(count), work, _SET_REMEDY)
 
 
 class _Block:
@@ -105,22 +81,23 @@ class _Block:
 
 
 class Resolvents:
-    """The diagonals of all the resolvents, and blocks of them on demand."""
+    """The diagonals of all the resolvents, and blocks of them on demand.
+
+    Eigenvalues, less ``offset``, lie between ``gap`` and ``top`` or are among the
+    ``nullity`` zeros. If the ladder reaches its floor without showing a gap, that is 0.
+    """
 
     def __init__(self, laplacian: Laplacian, first: Int[Host, " n"] | None) -> None:
         """``first`` is a set whose blocks are wanted, which saves a second sweep."""
-        size = laplacian.size
-        work = f"The sparse factor of this graph of {size:,} vertices"
-        remedy = "The graph has no small separators; use a sparser or smaller one."
-        require_memory(factor_bytes(laplacian), work, remedy)
-        norm = laplacian.upper_bound
+        size, norm = laplacian.size, laplacian.upper_bound
+        work = f"The resolvents of {size:,} vertices"
+        require_memory(24.0 * _TYPICAL_FUNCTIONS * size, work, _SET_REMEDY)
         # Taking ε off L + εI moves its lowest eigenvalue to 0, where the fit is best.
-        self.offset = laplacian.lower_bound * (laplacian.lower_bound > _FLOOR * norm)
-        matrix = sp.csr_array(laplacian.matrix - self.offset * sp.eye_array(size))
+        self.offset = laplacian.lower_bound * (laplacian.lower_bound > 1e-13 * norm)
+        fronts = structure.fronts(laplacian, 2.0)
         self.top = max(laplacian.largest_eigenvalue[1] - self.offset, 1e-3 * norm)
-        self.frontal = Frontal(matrix, fronts(laplacian))
-        self._inverse = InverseBlocks(self.frontal)
-        self.nullity = self._nullity(laplacian.components, 10 * _FLOOR * norm)
+        self._inverse = InverseBlocks(fronts, laplacian.matrix.diagonal() - self.offset)
+        self.nullity = self._nullity(laplacian.components, _FLOOR * norm / 10)
         self._blocks: collections.deque[_Block] = collections.deque()
         self._seen: collections.deque[bytes] = collections.deque(maxlen=8)
         self._lock = threading.RLock()
@@ -134,41 +111,29 @@ class Resolvents:
         per_decade = 4.0 + 0.33 * np.log10(max(size, 1000))
         ladder = _ABOVE * self.top * _DIRECTION * 0.1 ** (np.arange(200) / per_decade)
         packed, traces = collections.deque[Host](), []
-        rows = [np.ones(size)]
-        for pole, buffer in self._sweep(ladder, total=None):
-            if block is None:
-                self.frontal.factorise(pole, buffer)
-            else:
-                packed.append(pole * block.pack(solve(pole, buffer)))
-            diagonal = pole * self.frontal.inverse_diagonal(buffer)
+        rows, self.gap = [np.ones(size)], 0.0
+        for pole in _sweep(ladder[abs(ladder) > _FLOOR * norm], total=np.inf):
+            factor = self._inverse.factorise(pole)
+            if block is not None:
+                packed.append(pole * block.pack(solve(pole, factor)))
+            diagonal = pole * factor.selected_inverse().diagonal
             rows += [diagonal.real.copy(), diagonal.imag.copy()]
             traces.append(diagonal.sum())
             self.poles = ladder[: len(traces)]
             if self._spans_spectrum(np.array(traces[-2:])):
+                self.gap = _BELOW * abs(pole)
                 break
-            if abs(pole) < _FLOOR * norm:
-                raise ValueError(
-                    "The Laplacian's eigenvalues span more than twelve orders of "
-                    "magnitude, beyond the resolvent basis. Drop the weakest edges, "
-                    "or use basis='eigen'."
-                )
-        del buffer
         self.diagonals = np.empty((len(rows), size))
         for k in reversed(range(len(rows))):
             self.diagonals[k] = rows.pop()
-        self.gap = _BELOW * abs(self.poles[-1])
         if block is not None:
             block.fill((packed.popleft() for _ in self.poles), len(self.poles))
             self._blocks.append(block)
 
     def _nullity(self, components: Int[Host, " N"], shift: float) -> int:
-        buffer = np.empty(self.frontal.size)
-        try:
-            self.frontal.factorise(shift, buffer, check=True)
-        except np.linalg.LinAlgError:
-            raise ValueError(NOT_SEMIDEFINITE) from None
-        counts = np.bincount(components, shift * self.frontal.inverse_diagonal(buffer))
-        return int(np.round(counts).sum())
+        """At most one per component: further tiny eigenvalues must not pass as zero."""
+        diagonal = self._inverse.factorise(shift).selected_inverse().diagonal
+        return int(np.sum(np.bincount(components, shift * diagonal) > 0.99))
 
     def _spans_spectrum(self, traces: Complex[Host, " last"]) -> bool:
         """Whether no eigenvalue lies between 0 and ``_BELOW`` times the last pole.
@@ -186,13 +151,6 @@ class Resolvents:
         excess = 2 * np.sum(residues * traces / pair).real - self.nullity
         return bool(excess < np.prod(abs(pair / (gap + pair)) ** 2))
 
-    def _sweep(self, poles: Host, total: int | None) -> Iterator[tuple[complex, Host]]:
-        buffer = np.empty(self.frontal.size, complex)
-        with progress("Resolvents", total=total, unit="pole") as bar:
-            for pole in poles:
-                yield pole, buffer
-                bar.update()
-
     def functions(self, points: Float[Host, " g"]) -> Float[Host, "g k"]:
         """The basis functions, at eigenvalues from which ``offset`` is taken."""
         ratios = self.poles / (points[:, None] + self.poles)
@@ -200,8 +158,7 @@ class Resolvents:
 
     def _solved(self, rows: Host, columns: Host) -> Iterator[Host]:
         solve = self._inverse.solver(rows, columns)
-        for pole, buffer in self._sweep(self.poles, len(self.poles)):
-            yield pole * solve(pole, buffer)
+        return (pole * solve(pole, None) for pole in _sweep(self.poles))
 
     def _stored(self, rows: Host, columns: Host) -> tuple[Host, Host] | None:
         """Stored functions and these pairs' places in them, solving if need be."""
@@ -258,17 +215,17 @@ class Resolvents:
 
     def combine(
         self, coefficients: Float[Host, " k"], rows: Host, columns: Host
-    ) -> Any:
+    ) -> Host:
         """Σₖ cₖ Bₖ[rows, columns], for index arrays that broadcast together."""
         if np.array_equal(rows, columns):
             return np.tensordot(coefficients, self.diagonals[:, rows], 1)
         if (stored := self._stored(rows, columns)) is None:
             parts = self._streamed(rows, columns)
-            return sum(values @ coefficients[which] for which, values in parts)
+            return np.asarray(sum(v @ coefficients[which] for which, v in parts))
         data, places = stored
         if 4 * places.size < len(data):
             return np.einsum("...k,k", data[places], coefficients)
-        return blas.dgemv(1.0, data.T, coefficients, trans=1)[places]
+        return dense.product(data, coefficients[:, None])[places, 0]
 
     def correlate(self, weights: Host, rows: Host, columns: Host) -> Float[Host, " k"]:
         """The transpose of ``combine``."""
@@ -283,4 +240,10 @@ class Resolvents:
         data, places = stored
         if 4 * places.size < len(data):
             return np.einsum("nk,n", data[places.ravel()], weights)
-        return blas.dgemv(1.0, data.T, np.bincount(places.ravel(), weights, len(data)))
+        packed = np.bincount(places.ravel(), weights, len(data))
+        return dense.product(data.T, packed[:, None])[:, 0]
+
+
+def _sweep(poles: Host, total: float | None = None) -> Iterator[complex]:
+    with progress("Resolvents", iterable=poles, total=total, unit="pole") as bar:
+        yield from bar

@@ -1,20 +1,20 @@
 """The resolvent basis: a least-squares fit of the filter, with a checked bound."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
-import paramax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
-from gpjax_graph.bases.eigen import filter_values
-from gpjax_graph.bases.poles import Resolvents
+from gpjax_graph import rules
+from gpjax_graph.bases import poles, spectrum
+from gpjax_graph.bases.base import Basis, Span, filter_values
+from gpjax_graph.bases.eigen import EigenBasis, eigen_basis, is_decomposed
 from gpjax_graph.checks import refuse_if
 from gpjax_graph.laplacian import Laplacian
-from gpjax_graph.linalg import host
-from gpjax_graph.typing import Array, Host
+from gpjax_graph.linalg import dense, host
+from gpjax_graph.matrices import EPSILON
+from gpjax_graph.resources import TooLargeError
+from gpjax_graph.typing import Array, Filter, Host, Key, Scalar
 
 TOLERANCE = 1e-5
 _POINTS_PER_POLE = 16
@@ -26,126 +26,132 @@ _NOT_REPRESENTABLE = (
 )
 
 
-class _Fit(NamedTuple):
-    """What fitting a filter needs; none of it grows with the graph."""
+class ResolventBasis(Basis):
+    """Unless ``forced``, a large set of vertices gets the *fitted* filter's values
+    through eigenvectors, which gives the same numbers in less time and memory.
+    """
 
-    points: Float[Array, " g"]
-    in_spectrum: Bool[Array, " g"]
-    functions: Float[Array, "g k"]
-    # The weighted pseudo-inverse as two factors; their product would lose digits.
-    project: Float[Array, "r g"]
-    expand: Float[Array, "k r"]
-    # Each grid point's error is covered by one non-negative basis function.
-    cover: Int[Array, " g"]
-    cover_height: Float[Array, " g"]
-    mean_diagonal: Float[Array, " k"]
-    peak_diagonal: Float[Array, " k"]
-
-
-class Coefficients(NamedTuple):
-    values: Float[Array, " k"]
-    error: Float[Array, " k"]  # of a function that bounds the filter's error
-
-
-class ResolventBasis:
-    def __init__(self, laplacian: Laplacian, first: Int[Host, " n"] | None) -> None:
-        self.resolvents = resolvents = Resolvents(laplacian, first)
-        poles, diagonals = resolvents.poles, resolvents.diagonals
-        grid = np.geomspace(
-            resolvents.gap, resolvents.top, _POINTS_PER_POLE * len(poles)
-        )
-        # Imaginary parts are bumps around |z|; the last real part covers λ = 0.
-        cover = 2 + 2 * np.abs(np.log(grid[:, None] / np.abs(poles))).argmin(axis=1)
-        if resolvents.nullity:
-            grid, cover = np.r_[0.0, grid], np.r_[2 * len(poles) - 1, cover]
-        functions = resolvents.functions(grid)
-        peak = np.abs(diagonals).max(axis=1)
+    def __init__(
+        self, laplacian: Laplacian, forced: bool, first: Int[Host, " n"] | None
+    ) -> None:
+        self.laplacian, self._forced = laplacian, forced
+        self.resolvents = found = laplacian.derived(poles.Resolvents, first=first)
+        sizes, self._mean = np.abs(found.poles), found.diagonals.mean(axis=1)
+        lowest = found.gap or sizes[-1] / 1000
+        grid = np.geomspace(lowest, found.top, _POINTS_PER_POLE * len(sizes))
+        if found.nullity or not found.gap:
+            grid = np.r_[0.0, grid]
+        # Each grid point's error is covered by one non-negative basis function.
+        # Imaginary parts are bumps around |z|; the last real part covers what is below.
+        cover = 2 + 2 * np.abs(np.log(grid[:, None] / sizes + 1e-9)).argmin(axis=1)
+        cover[grid < sizes[-1] / 2] = 2 * len(sizes) - 1
+        self._points, self._functions = grid + found.offset, found.functions(grid)
+        self._in_spectrum = self._points <= laplacian.largest_eigenvalue[0]
+        covers = cover[:, None] == np.arange(1 + 2 * len(sizes))
+        self._cover = covers / self._functions[np.arange(len(grid)), cover, None]
+        self._peak = np.array([np.abs(row).max() for row in found.diagonals])
         # Fit most closely where some vertex has much of its variance.
-        weights = np.maximum(peak[cover] / peak[cover].max(), 1e-3)
+        weights = np.maximum(self._peak[cover] / self._peak[cover].max(), 1e-3)
         weights[grid == 0] = 10
-        left, sizes, right = np.linalg.svd(
-            weights[:, None] * functions, full_matrices=False
-        )
-        rank = np.sum(sizes > 1e-15 * sizes[0])
-        points = grid + resolvents.offset
-        self.fit = _Fit(
-            points=points,
-            in_spectrum=points <= laplacian.largest_eigenvalue[0],
-            functions=functions,
-            project=left[:, :rank].T * weights,
-            expand=right[:rank].T / sizes[:rank],
-            cover=cover,
-            cover_height=functions[np.arange(len(grid)), cover],
-            mean_diagonal=diagonals.mean(axis=1),
-            peak_diagonal=peak,
+        # A low pole magnifies round-off, so its coefficient is penalised by as much.
+        self._noise = np.r_[0, np.repeat(EPSILON * laplacian.upper_bound / sizes, 2)]
+        system = np.vstack([weights[:, None] * self._functions, np.diag(self._noise)])
+        left, scales, right = np.linalg.svd(system, full_matrices=False)
+        rank = np.sum(scales > 1e-15 * scales[0])
+        # The pseudo-inverse as two factors; their product would lose digits.
+        self._project = left[: len(grid), :rank].T * weights
+        self._expand = right[:rank].T / scales[:rank]
+
+    def _fit(self, filter: Filter) -> tuple[Array, Array, Scalar]:
+        """Coefficients, those of a function that bounds their error, and the mean."""
+        target = filter_values(filter, self._points, self._in_spectrum)
+        fitted = self._expand @ (self._project @ target)
+        misfit = abs(dense.constant(target - self._functions @ fitted))
+        envelope = _BETWEEN_POINTS * (misfit[:, None] * self._cover).max(axis=0)
+        # With the envelope added, the fit lies between the filter and the filter plus
+        # twice the envelope. So it is non-negative, and its error is a PSD matrix,
+        # whose entries are at most its largest diagonal one.
+        return fitted + envelope, 2 * envelope, fitted @ self._mean
+
+    def coefficients(self, filter: Filter, variance: Scalar) -> Float[Array, " c"]:
+        fitted, error, mean = self._fit(filter)
+        bound = (error + self._noise * abs(dense.constant(fitted))) @ self._peak
+        bad = bound > TOLERANCE * abs(dense.constant(mean))
+        return refuse_if(fitted * (variance / mean), bad, _NOT_REPRESENTABLE)
+
+    def divisors(self, filter: Filter, c: Array, vertices: Array) -> Array:
+        _, error, mean = map(dense.constant, self._fit(filter))
+        diagonal, scale = self.diagonal(c, vertices), dense.constant(c @ self._mean)
+        bad = 2 * self.diagonal(error * scale / mean, vertices) > TOLERANCE * diagonal
+        return refuse_if(diagonal, bad, _NOT_REPRESENTABLE)
+
+    def _eigen(self) -> tuple[EigenBasis, Float[Host, "N c"]]:
+        """Eigenpairs, and the map from coefficients to their weights."""
+        eigen = eigen_basis(self.laplacian)
+        return eigen, self.resolvents.functions(eigen.values - self.resolvents.offset)
+
+    def _by_eigenvectors(self, count: int) -> bool:
+        return not self._forced and (
+            is_decomposed(self.laplacian)
+            or rules.outgrows_resolvents(self.laplacian, count)
         )
 
-    def coefficients(self, filter: Any, variance: Any) -> Coefficients:
-        """For which the mean variance over the vertices is ``variance``."""
-        coefficients, bound = _coefficients(filter, variance, self.fit)
-        return refuse_if(coefficients, bound > TOLERANCE, _NOT_REPRESENTABLE)
+    def _combine(self, c: Host, rows: Host, columns: Host) -> Host:
+        (left, down), (right, across) = (
+            np.unique(side, return_inverse=True) for side in (rows, columns)
+        )
+        count = min(len(left), len(right))
+        if np.array_equal(rows, columns) or not self._by_eigenvectors(count):
+            return self.resolvents.combine(c, rows, columns)
+        eigen, functions = self._eigen()
+        vectors = eigen.vectors
+        return ((vectors[left] * (functions @ c)) @ vectors[right].T)[down, across]
 
-    def _at(self, values: Float[Array, " k"], rows: Array, columns: Array) -> Array:
+    def _correlate(self, slope: Host, rows: Host, columns: Host) -> Host:
+        (left, down), (right, across) = (
+            np.unique(side, return_inverse=True) for side in (rows, columns)
+        )
+        count = min(len(left), len(right))
+        if np.array_equal(rows, columns) or not self._by_eigenvectors(count):
+            return self.resolvents.correlate(slope, rows, columns)
+        (eigen, functions), summed = self._eigen(), np.zeros((len(left), len(right)))
+        np.add.at(summed, (down, across), slope)
+        mapped = summed @ eigen.vectors[right]
+        return np.einsum("nm,nm->m", eigen.vectors[left], mapped) @ functions
+
+    def _at(self, c: Array, rows: Array, columns: Array) -> Array:
         shape = np.broadcast_shapes(rows.shape, columns.shape)
         if not all(shape):
-            return jnp.zeros(shape)
-        maps = host.Maps(
-            self.resolvents.combine, self.resolvents.correlate, broadcasts=True
+            return np.zeros(shape)
+        maps = host.Maps(self._combine, self._correlate, broadcasts=True)
+        return host.linear(maps, shape, c, rows, columns)
+
+    def entries(self, c: Array, rows: Array, columns: Array) -> Float[Array, "n k"]:
+        return self._at(c, rows[:, None], columns[None])
+
+    def diagonal(self, c: Array, vertices: Array) -> Float[Array, " n"]:
+        return self._at(c, vertices, vertices)
+
+    def lower(self, c: Array, vertices: Array, span: Span) -> Float[Array, "n n"]:
+        return self.entries(c, vertices, vertices).T
+
+    def pull_back(self, slope: Array, vertices: Array, span: Span) -> Array:
+        maps = host.Maps(self._correlate, self._combine)
+        pairs = vertices[:, None], vertices[None]
+        return host.linear(maps, self._mean.shape, dense.mirrored(slope), *pairs)
+
+    def draws(self, c: Array, key: Key, count: int) -> Callable[[Array], Array]:
+        require_eigenpairs(self.laplacian)
+        eigen, functions = self._eigen()
+        return eigen.draws(functions @ c, key, count)
+
+
+def require_eigenpairs(laplacian: Laplacian) -> None:
+    """Sample functions need every vertex at once, which resolvents do not give."""
+    if not spectrum.can_decompose(laplacian):
+        raise TooLargeError(
+            f"Sampling functions needs eigenpairs, and those of {laplacian.size:,} "
+            "vertices do not fit in memory. Sample at chosen vertices with "
+            "posterior(x).sample(key, (count,)), or let the precision solver sample "
+            "the whole graph: GraphKernel(graph, smoothness=Fixed(2))."
         )
-        return host.linear(maps, shape, values, rows, columns)
-
-    def entries(
-        self,
-        coefficients: Coefficients,
-        rows: Int[Array, " n"],
-        columns: Int[Array, " m"],
-    ) -> Float[Array, "n m"]:
-        return self._at(coefficients.values, rows[:, None], columns[None])
-
-    def gram(
-        self, filter: Any, coefficients: Coefficients, vertices: Int[Array, " n"]
-    ) -> Float[Array, "n n"]:
-        return self.entries(coefficients, vertices, vertices)
-
-    def diagonal(
-        self, coefficients: Coefficients, vertices: Int[Array, " n"]
-    ) -> Float[Array, " n"]:
-        return self._at(coefficients.values, vertices, vertices)
-
-    def divisors(
-        self, coefficients: Coefficients, vertices: Int[Array, " n"]
-    ) -> Float[Array, " n"]:
-        """The diagonal, checked as fit for normalising each vertex by."""
-        diagonal = self.diagonal(coefficients, vertices)
-        error = self._at(coefficients.error, vertices, vertices)
-        return refuse_if(diagonal, 2 * error > TOLERANCE * diagonal, _NOT_REPRESENTABLE)
-
-
-@eqx.filter_jit
-def _coefficients(filter: Any, variance: Any, fit: _Fit) -> tuple[Coefficients, Array]:
-    """Also returns a bound on any entry's error, relative to the variance."""
-    target = filter_values(filter, fit.points, fit.in_spectrum)
-
-    def solve(values: Array) -> Array:
-        return fit.expand @ (fit.project @ values)
-
-    fitted = solve(target)
-    fitted += solve(target - fit.functions @ fitted)
-    misfit = jnp.abs(jax.lax.stop_gradient(target - fit.functions @ fitted))
-    heights = _BETWEEN_POINTS * misfit / fit.cover_height
-    envelope = jnp.zeros_like(fitted).at[fit.cover].max(heights)
-    # With the envelope added, the fit lies between the filter and the filter plus
-    # twice the envelope. So it is non-negative, and its error is a PSD matrix E,
-    # whose entries are at most its largest diagonal one.
-    mean = fitted @ fit.mean_diagonal  # before the envelope biases it
-    fitted += envelope
-    bound = 2 * envelope @ fit.peak_diagonal / jnp.abs(mean)
-    scale = jnp.reshape(paramax.unwrap(variance), ()) / mean
-    error = jax.lax.stop_gradient(2 * scale * envelope)
-    return Coefficients(scale * fitted, error), jax.lax.stop_gradient(bound)
-
-
-def resolvent_basis(
-    laplacian: Laplacian, first: Int[Host, " n"] | None
-) -> ResolventBasis:
-    return laplacian.derived(ResolventBasis, first=first)

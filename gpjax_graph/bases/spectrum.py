@@ -8,14 +8,17 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Float, Int
 
-from gpjax_graph.bases.structure import elimination
+from gpjax_graph.bases import structure
 from gpjax_graph.laplacian import NOT_SEMIDEFINITE, Laplacian
 from gpjax_graph.linalg.lanczos import ShiftInvert, room_needed
-from gpjax_graph.resources import progress, require_memory
+from gpjax_graph.linalg.sparse.fronts import Fronts
+from gpjax_graph.linalg.sparse.ordering import eliminate
+from gpjax_graph.resources import TooLargeError, memory_budget, progress, require_memory
 from gpjax_graph.typing import Host, Sparse
 
 _ALWAYS_DENSE = 400
 _BATCHED = 32
+_LARGEST_EIGH = 32_766  # LAPACK's workspace size overflows 32 bits beyond this
 _REMEDY = (
     "Use basis='auto' or 'resolvent' for up to a few thousand observed vertices, "
     "GraphPrior with a frozen whole smoothness for any number, or num_eigenpairs=."
@@ -30,14 +33,16 @@ class _Piece(NamedTuple):
     vectors: Float[Host, "components size m"]
 
 
-def decomposition_bytes(laplacian: Laplacian) -> float:
+def _decomposition_bytes(laplacian: Laplacian) -> float:
     """The eigenvectors, and LAPACK's workspace or JAX's copies of them."""
     return 32.0 * laplacian.size**2
 
 
-def decomposition_seconds(laplacian: Laplacian) -> float:
-    """A rough time on two cores, for choosing between methods."""
-    return 5e-11 * float(np.sum(np.bincount(laplacian.components) ** 3.0))
+def can_decompose(laplacian: Laplacian) -> bool:
+    return (
+        _decomposition_bytes(laplacian) <= memory_budget()
+        and np.bincount(laplacian.components).max().item() <= _LARGEST_EIGH
+    )
 
 
 def eigenpairs(
@@ -47,14 +52,14 @@ def eigenpairs(
     size = laplacian.size
     if count is None:
         work = f"The eigendecomposition of a graph of {size:,} vertices"
-        require_memory(decomposition_bytes(laplacian), work, _REMEDY)
+        require_memory(_decomposition_bytes(laplacian), work, _REMEDY)
     pieces = [
         _piece(laplacian, vertices, count)
         for vertices in _by_size(laplacian.components)
     ]
     values = np.concatenate([piece.values.ravel() for piece in pieces])
     order = np.argsort(values, kind="stable")
-    kept = size if count is None else whole_count(laplacian, values[order], count)
+    kept = size if count is None else _whole_count(laplacian, values[order], count)
     if len(pieces) == 1 and len(pieces[0].values) == 1:
         vectors = np.empty((size, kept))
         vectors[pieces[0].vertices[0]] = pieces[0].vectors[0, :, :kept]
@@ -79,7 +84,7 @@ def _separate(laplacian: Laplacian, values: Float[Host, " m"]) -> Int[Host, " cu
     return np.flatnonzero(np.diff(values) > resolution) + 1
 
 
-def whole_count(laplacian: Laplacian, values: Float[Host, " m"], count: int) -> int:
+def _whole_count(laplacian: Laplacian, values: Float[Host, " m"], count: int) -> int:
     cuts = _separate(laplacian, values)
     return int(cuts[cuts >= count].min(initial=len(values)))
 
@@ -106,9 +111,6 @@ def _piece(
 ) -> _Piece:
     copies, size = vertices.shape
     found = None
-    if count is not None and size > _ALWAYS_DENSE:
-        front = elimination(laplacian).front[vertices[0]]
-        vertices = vertices[:, np.argsort(front, kind="stable")]
     matrix = laplacian.matrix[vertices.ravel()][:, vertices.ravel()]
     if count is not None and size > _ALWAYS_DENSE:
         found = _lowest(laplacian, matrix, count)
@@ -132,6 +134,11 @@ def _piece(
 
 def _dense_eigh(matrix: Sparse) -> tuple[Float[Host, " n"], Float[Host, "n n"]]:
     size = matrix.shape[0]
+    if size > _LARGEST_EIGH:
+        raise TooLargeError(
+            f"LAPACK decomposes at most {_LARGEST_EIGH:,} connected vertices, and this "
+            f"graph has {size:,}. {_REMEDY}"
+        )
     dense = matrix.toarray(order="F")
     with progress(f"Decomposing {size:,} vertices", 0 if size > 3000 else 60, total=1):
         if jax.default_backend() == "gpu" and size > 1000:
@@ -147,18 +154,19 @@ def _lowest(
     laplacian: Laplacian, matrix: Sparse, count: int
 ) -> tuple[Float[Host, " m"], Float[Host, "n m"]] | None:
     """Sparse eigenpairs of one component; None if it is cheaper to take them all."""
-    size, solver = matrix.shape[0], ShiftInvert(matrix, count)
+    size, fronts = matrix.shape[0], structure.fronts(laplacian)
+    if size < laplacian.size:
+        fronts = Fronts(matrix, eliminate(matrix))
+    solver = ShiftInvert(matrix, fronts, count)
     wanted, block = count + 4, int(np.clip(count // 16, 4, 24))
     message = f"Finding {count:,} eigenpairs", "Use a smaller num_eigenpairs."
-    factor_bytes = 60 * elimination(laplacian).entries
+    factor_bytes = structure.factor_bytes(laplacian)
     while 1.5 * room_needed(wanted, block) < size:
         require_memory(8.0 * size * room_needed(wanted, block) + factor_bytes, *message)
-        if laplacian.lower_bound < -solver.shift and solver.count_below(-solver.shift):
-            raise ValueError(NOT_SEMIDEFINITE)
         values, vectors = solver.lowest(wanted, block)
         order = np.argsort(values)
         values = values[order]
-        kept = whole_count(laplacian, values, count)
+        kept = _whole_count(laplacian, values, count)
         above = values[kept] if kept < wanted else values[-1] * (1 + 1e-5) + 1e-11
         # An irrational point of the gap avoids exact zero pivots on integer spectra.
         present = solver.count_below(

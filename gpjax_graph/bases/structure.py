@@ -1,49 +1,47 @@
-"""The sparsity structure of a Laplacian's powers, shared by the sparse methods."""
+"""The elimination order of a Laplacian, which all sparse methods share."""
 
-import numpy as np
-import scipy.sparse as sp
-
-from gpjax_graph.laplacian import Laplacian
-from gpjax_graph.linalg.elimination import (
-    Elimination,
-    amalgamated,
-    edge_cliques,
-    eliminate,
-)
+from gpjax_graph.laplacian import NOT_SEMIDEFINITE, Laplacian
+from gpjax_graph.linalg.sparse.factor import SparseFactor
+from gpjax_graph.linalg.sparse.fronts import Fronts, factor_numbers
+from gpjax_graph.linalg.sparse.ordering import Elimination, eliminate
 from gpjax_graph.resources import require_memory
 
-
-def elimination(laplacian: Laplacian, power: int = 1) -> Elimination:
-    """An elimination order for the pattern of (L + I)^power, for powers up to 3."""
-    return laplacian.derived(_elimination, power)
-
-
-def known_elimination(laplacian: Laplacian) -> Elimination | None:
-    """The order for L itself, if it has been computed already."""
-    return laplacian.cache.get((_elimination, 1))
+_NO_SEPARATORS = (
+    "The graph has no small separators. Use a lower smoothness or a sparser graph, or, "
+    "on up to some 20,000 vertices, basis='eigen'."
+)
 
 
-def fronts(laplacian: Laplacian, power: int = 1) -> Elimination:
-    """The same order, grouped for the multifrontal factorisation."""
-    return laplacian.derived(_fronts, power)
+def factor_bytes(laplacian: Laplacian, width: float = 1.0) -> float:
+    """Of a factorisation with ``width`` floats per entry: ν², or 2 if complex."""
+    return 8 * width * laplacian.derived(_cost)[0]
 
 
-def _fronts(laplacian: Laplacian, power: int) -> Elimination:
-    return amalgamated(elimination(laplacian, power))
+def factor_flops(laplacian: Laplacian) -> float:
+    return laplacian.derived(_cost)[1]
 
 
-def _elimination(laplacian: Laplacian, power: int) -> Elimination:
-    matrix = laplacian.matrix
-    if power == 1:
-        return eliminate(edge_cliques(matrix))
-    # Vertices within two steps of each other share a closed neighbourhood; within
-    # three, the neighbourhood of an edge.
-    neighbourhoods = sp.csr_array(abs(matrix) + sp.eye_array(laplacian.size))
-    if power == 2:
-        return eliminate(neighbourhoods)
-    require_memory(
-        60 * float(np.sum(np.diff(neighbourhoods.indptr) ** 2.0)),
-        "The cube of this Laplacian",
-        "Use a lower smoothness.",
-    )
-    return eliminate(edge_cliques(matrix) @ neighbourhoods)
+def fronts(laplacian: Laplacian, width: float = 1.0) -> Fronts:
+    """Refuses a factor that would not fit, and a matrix that is indefinite."""
+    work = f"The sparse factor of this graph of {laplacian.size:,} vertices"
+    require_memory(factor_bytes(laplacian, width), work, _NO_SEPARATORS)
+    return laplacian.derived(_fronts)
+
+
+def _order(laplacian: Laplacian) -> Elimination:
+    return eliminate(laplacian.matrix)
+
+
+def _cost(laplacian: Laplacian) -> tuple[float, float]:
+    order = laplacian.derived(_order)
+    return factor_numbers(order), order.flops
+
+
+def _fronts(laplacian: Laplacian) -> Fronts:
+    layout = Fronts(laplacian.matrix, laplacian.derived(_order))
+    slack = max(32 * laplacian.round_off, 1e-11) * laplacian.upper_bound
+    if laplacian.lower_bound < -slack:
+        diagonal = laplacian.matrix.diagonal()[:, None, None] + slack
+        if SparseFactor(layout, diagonal).count_negative():
+            raise ValueError(NOT_SEMIDEFINITE)
+    return layout

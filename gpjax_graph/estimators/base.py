@@ -4,23 +4,26 @@ import functools
 import numbers
 import warnings
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Literal, ParamSpec, TypeVar
 
 import gpjax as gpx
 import jax
-import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jaxtyping import Float, Int
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from gpjax_graph.checks import check_count, check_option, listing
-from gpjax_graph.estimators import fitting, search
+from gpjax_graph.estimators import fitting
 from gpjax_graph.estimators.features import feature_tables
-from gpjax_graph.graph import Graph, as_graph
+from gpjax_graph.graph import Graph, GraphLike, as_graph
+from gpjax_graph.inference import GraphModel
+from gpjax_graph.inference.posterior import GraphPosterior
 from gpjax_graph.laplacian import as_laplacian
-from gpjax_graph.typing import Array, Host
+from gpjax_graph.typing import Array, Given, Host, Labelled, PerVertex
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -46,22 +49,22 @@ class GraphGP(BaseEstimator):
         normalise: ``"mean"``, ``"vertex"``, or ``"auto"`` to choose by evidence.
         smoothness: A fixed number, or ``"auto"`` to fit it.
         solver: ``"auto"``, ``"spectral"`` or ``"precision"``.
-        max_iter: The most L-BFGS iterations per candidate model.
+        max_iter: The most evaluations of the evidence per candidate model.
     """
 
-    _least_noise = 0.0
+    _least_noise = 2e-3
     _normalised_laplacian = False
 
     def __init__(
         self,
-        graph: Any,
+        graph: Given[GraphLike],
         *,
-        features: Any = None,
-        hops: Any = 2,
-        normalise: Any = "auto",
-        smoothness: Any = "auto",
-        solver: Any = "auto",
-        max_iter: Any = 200,
+        features: Given[PerVertex | None] = None,
+        hops: Given[int] = 2,
+        normalise: Given[Literal["auto", "mean", "vertex"]] = "auto",
+        smoothness: Given[float | Literal["auto"]] = "auto",
+        solver: Given[Literal["auto", "spectral", "precision"]] = "auto",
+        max_iter: Given[int] = 200,
     ) -> None:
         self.graph = graph
         self.features = features
@@ -71,7 +74,7 @@ class GraphGP(BaseEstimator):
         self.solver = solver
         self.max_iter = max_iter
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.one_d_array = tags.input_tags.string = True
         tags.input_tags.two_d_array = False
@@ -80,12 +83,12 @@ class GraphGP(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return "_fitted" in vars(self)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # JAX arrays would unpickle as float32 with 64-bit mode off; they are remade.
         return {k: v for k, v in super().__getstate__().items() if k != "_posterior"}
 
     def _observations(
-        self, vertices: Any, y: Any
+        self, vertices: Given[Labelled], y: Given[npt.ArrayLike]
     ) -> tuple[Graph, Int[Host, " n"], Host]:
         graph = as_graph(self.graph)
         positions, y = graph.positions(vertices), np.asarray(y)
@@ -135,9 +138,9 @@ class GraphGP(BaseEstimator):
             problem = fitting.Problem(
                 self._laplacian, data, self._least_noise, max_iter
             )
-            fits.append(search.search(problem, normalise, nu, self.solver))
+            fits.append(problem.search(normalise, nu, self.solver))
             normalise = fits[0].structure.normalise
-        best = search.best_of(fits)
+        best = fitting.best_of(fits)
         self._features, self._fitted = tables[best], fits[best]
         structure, values, _, _, trouble = fits[best]
         self.normalise_, self.lengthscale_ = structure.normalise, values["lengthscale"]
@@ -147,20 +150,20 @@ class GraphGP(BaseEstimator):
             warnings.warn(f"The fit did not converge: {trouble}", ConvergenceWarning, 4)
 
     def _inputs(self, positions: Int[Host, " n"]) -> Float[Array, "n columns"]:
-        return jnp.asarray(np.column_stack([positions, self._features[positions]]))
+        return np.column_stack([positions, self._features[positions]])
 
     def _data(self) -> gpx.Dataset:
-        return gpx.Dataset(self._inputs(self._positions), jnp.asarray(self._targets))
+        return gpx.Dataset(self._inputs(self._positions), self._targets)
 
     @in_64_bit
-    def inputs(self, vertices: Any) -> Float[Array, "n columns"]:
+    def inputs(self, vertices: Given[Labelled]) -> Float[Array, "n columns"]:
         """The rows that ``model_`` takes: the vertex number, then its features."""
         check_is_fitted(self)
         return self._inputs(self.graph_.positions(vertices))
 
     @property
     @in_64_bit
-    def model_(self) -> Any:
+    def model_(self) -> GraphModel:
         """The fitted GPJax model, in scaled units. It needs 64-bit mode."""
         check_is_fitted(self)
         columns, fitted = 1 + self._features.shape[1], self._fitted
@@ -170,20 +173,21 @@ class GraphGP(BaseEstimator):
 
     @property
     @in_64_bit
-    def posterior_(self) -> Any:
+    def posterior_(self) -> GraphPosterior:
         """``model_`` conditioned on the scaled training data."""
         if "_posterior" not in vars(self):
-            self._posterior = fitting.plan(self.model_, self._data()).factorised()
+            self._posterior = self.model_.condition(self._data())
         return self._posterior
 
-    def _latent(self, vertices: Any) -> tuple[Float[Host, "n p"], Float[Host, " n"]]:
+    def _latent(
+        self, vertices: Given[Labelled]
+    ) -> tuple[Float[Host, "n p"], Float[Host, " n"]]:
         """Scaled means and variances."""
         x, columns = self.inputs(vertices), self._targets.shape[1]
         if not len(x):
             return np.empty((0, columns)), np.empty(0)
-        prediction = self.posterior_(x, covariance="diagonal")
-        mean = np.asarray(prediction.mean).reshape(columns, -1).T
-        return mean, np.asarray(prediction.variance)[: len(x)]
+        mean, variance = self.posterior_.moments(x, joint=False)
+        return np.asarray(mean), np.asarray(variance)
 
     def _left_out(self) -> tuple[Float[Host, "n p"], Float[Host, " n"]]:
         """Scaled leave-one-out means, and variances with noise."""

@@ -1,8 +1,7 @@
 """Classification of the vertices of a graph."""
 
-from typing import Any
-
 import numpy as np
+import numpy.typing as npt
 from jaxtyping import Float
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
@@ -10,7 +9,7 @@ from sklearn.base import ClassifierMixin
 
 from gpjax_graph.estimators.base import GraphGP, in_64_bit
 from gpjax_graph.labels import distinct, is_missing
-from gpjax_graph.typing import Host
+from gpjax_graph.typing import Given, Host, Labelled
 
 
 class GraphGPClassifier(ClassifierMixin, GraphGP):
@@ -27,7 +26,9 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
     _normalised_laplacian = True
 
     @in_64_bit
-    def fit(self, vertices: Any, y: Any) -> "GraphGPClassifier":
+    def fit(
+        self, vertices: Given[Labelled], y: Given[npt.ArrayLike]
+    ) -> "GraphGPClassifier":
         if isinstance(y, list | tuple) and (
             len(set(map(type, y))) > 1 or np.ndim(y) > 1
         ):
@@ -52,12 +53,12 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
         return np.sqrt(np.maximum(self._scale * mean + self._frequencies, 0))
 
     @in_64_bit
-    def predict_proba(self, vertices: Any) -> Float[Host, "n classes"]:
+    def predict_proba(self, vertices: Given[Labelled]) -> Float[Host, "n classes"]:
         """One column per entry of ``classes_``."""
         scores = self._scores(self._latent(vertices)[0])
         return softmax(self._sharpness * scores, axis=1)
 
-    def predict(self, vertices: Any) -> Host:
+    def predict(self, vertices: Given[Labelled]) -> Host:
         best = self.predict_proba(vertices).argmax(axis=1)
         return self.classes_[best]
 

@@ -1,17 +1,17 @@
 """Prepares a table of vertex features for a linear kernel."""
 
-from typing import Any
-
 import numpy as np
 from jaxtyping import Float
 
 from gpjax_graph.aggregation import aggregate_features
 from gpjax_graph.checks import listing
 from gpjax_graph.graph import Graph, in_vertex_order
-from gpjax_graph.typing import Host
+from gpjax_graph.typing import Given, Host, PerVertex
 
 
-def feature_tables(features: Any, graph: Graph, hops: Any) -> list[Float[Host, "N F"]]:
+def feature_tables(
+    features: Given[PerVertex | None], graph: Graph, hops: Given[int]
+) -> list[Float[Host, "N F"]]:
     """Candidates for the evidence to choose from, each with mean square row norm 1.
 
     Columns are scaled by their range, which unlike their standard deviation does not

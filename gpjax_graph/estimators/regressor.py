@@ -1,9 +1,10 @@
 """Regression on the vertices of a graph."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+import numpy.typing as npt
 from jaxtyping import Float
 from scipy.stats import norm
 from sklearn.base import RegressorMixin
@@ -12,7 +13,7 @@ from sklearn.utils import check_random_state
 from gpjax_graph.checks import check_count
 from gpjax_graph.estimators.base import GraphGP, in_64_bit
 from gpjax_graph.labels import is_missing
-from gpjax_graph.typing import Host
+from gpjax_graph.typing import Given, Host, Labelled
 
 
 class LeaveOneOut(NamedTuple):
@@ -31,7 +32,9 @@ class GraphGPRegressor(RegressorMixin, GraphGP):
     """
 
     @in_64_bit
-    def fit(self, vertices: Any, y: Any) -> "GraphGPRegressor":
+    def fit(
+        self, vertices: Given[Labelled], y: Given[npt.ArrayLike]
+    ) -> "GraphGPRegressor":
         graph, positions, y = self._observations(vertices, y)
         if y.dtype == object:
             self._refuse_missing(graph, positions[list(map(is_missing, y))])
@@ -53,7 +56,9 @@ class GraphGPRegressor(RegressorMixin, GraphGP):
         return self
 
     @in_64_bit
-    def predict(self, vertices: Any, return_std: bool = False) -> Any:
+    def predict(
+        self, vertices: Given[Labelled], return_std: bool = False
+    ) -> Host | tuple[Host, Host]:
         """The posterior mean and, if asked, the standard deviation without noise."""
         mean, variance = self._latent(vertices)
         mean = self.y_mean_ + self.y_scale_ * mean[:, 0]
@@ -61,7 +66,10 @@ class GraphGPRegressor(RegressorMixin, GraphGP):
 
     @in_64_bit
     def sample_y(
-        self, vertices: Any, n_samples: Any = 1, random_state: Any = 0
+        self,
+        vertices: Given[Labelled],
+        n_samples: Given[int] = 1,
+        random_state: Given[int | np.random.RandomState | None] = 0,
     ) -> Float[Host, "n samples"]:
         """Joint samples of the signal without noise, one per column."""
         count, x, posterior = (

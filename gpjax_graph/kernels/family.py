@@ -1,11 +1,13 @@
 """The graph kernels. All take the keywords that ``GraphKernel`` describes."""
 
-from typing import Any, ClassVar
+from typing import ClassVar, Literal, Unpack
 
 import equinox as eqx
 import gpjax as gpx
 import jax.numpy as jnp
+import numpy.typing as npt
 import paramax
+from gpjax.kernels.computations import AbstractKernelComputation
 from gpjax.kernels.stationary.base import StationaryKernel
 from gpjax.parameters import PositiveReal, val
 from jaxtyping import Float
@@ -13,9 +15,10 @@ from jaxtyping import Float
 from gpjax_graph.checks import check_count, refuse_if
 from gpjax_graph.fixed import is_frozen
 from gpjax_graph.kernels import filters
-from gpjax_graph.kernels.base import DEFAULT_ENGINE, AbstractGraphKernel
+from gpjax_graph.kernels.base import DEFAULT_ENGINE, AbstractGraphKernel, Options
 from gpjax_graph.kernels.parameters import concrete_value, pinned, positive
-from gpjax_graph.typing import Array
+from gpjax_graph.laplacian import LaplacianLike
+from gpjax_graph.typing import Array, Columns, Filter, Given, Parameter
 
 
 class GraphKernel(AbstractGraphKernel, StationaryKernel):
@@ -29,7 +32,7 @@ class GraphKernel(AbstractGraphKernel, StationaryKernel):
         active_dims: The column of the inputs that holds the vertex number.
         lengthscale: ℓ, a number or a paramax wrapper.
         variance: σ², likewise.
-        smoothness: ν, likewise. Frozen at 1, 2 or 3, it allows the precision solver.
+        smoothness: ν, likewise. As ``Fixed`` 1, 2 or 3, it allows the precision solver.
         normalise: ``"mean"`` makes σ² the mean prior variance, ``"vertex"`` that of
             every vertex.
         num_eigenpairs: Keep only the lowest eigenpairs; more if the last one repeats.
@@ -37,23 +40,23 @@ class GraphKernel(AbstractGraphKernel, StationaryKernel):
         vertices: Vertex numbers that the resolvent basis should solve for in advance.
     """
 
-    smoothness: Any
+    smoothness: Parameter
     name: ClassVar[str] = "Graph Matérn"
 
     def __init__(
         self,
-        laplacian: Any,
-        active_dims: Any = None,
-        lengthscale: Any = 1.0,
-        variance: Any = 1.0,
-        smoothness: Any = 1.0,
-        n_dims: Any = None,
-        compute_engine: Any = DEFAULT_ENGINE,
+        laplacian: Given[LaplacianLike],
+        active_dims: Given[Columns] = None,
+        lengthscale: Given[Parameter] = 1.0,
+        variance: Given[Parameter] = 1.0,
+        smoothness: Given[Parameter] = 1.0,
+        n_dims: Given[int | None] = None,
+        compute_engine: AbstractKernelComputation = DEFAULT_ENGINE,
         *,
-        normalise: Any = "mean",
-        num_eigenpairs: Any = None,
-        basis: Any = "auto",
-        vertices: Any = None,
+        normalise: Given[Literal["mean", "vertex"]] = "mean",
+        num_eigenpairs: Given[int | None] = None,
+        basis: Given[Literal["auto", "eigen", "resolvent"]] = "auto",
+        vertices: Given[npt.ArrayLike | None] = None,
     ) -> None:
         self.lengthscale = positive("lengthscale", lengthscale)
         self.smoothness = pinned(positive("smoothness", smoothness))
@@ -83,11 +86,11 @@ class DiffusionKernel(AbstractGraphKernel, StationaryKernel):
 
     def __init__(
         self,
-        laplacian: Any,
-        active_dims: Any = None,
-        lengthscale: Any = 1.0,
-        variance: Any = 1.0,
-        **options: Any,
+        laplacian: Given[LaplacianLike],
+        active_dims: Given[Columns] = None,
+        lengthscale: Given[Parameter] = 1.0,
+        variance: Given[Parameter] = 1.0,
+        **options: Unpack[Options],
     ) -> None:
         self.lengthscale = positive("lengthscale", lengthscale)
         super().__init__(laplacian, active_dims, variance, **options)
@@ -103,18 +106,18 @@ class RandomWalkKernel(AbstractGraphKernel):
     trains as ``margin``, its distance above that eigenvalue.
     """
 
-    margin: Any
+    margin: Parameter
     p: int = eqx.field(static=True)
     name: ClassVar[str] = "Graph random walk"
 
     def __init__(
         self,
-        laplacian: Any,
-        active_dims: Any = None,
-        p: Any = 2,
-        a: Any = None,
-        variance: Any = 1.0,
-        **options: Any,
+        laplacian: Given[LaplacianLike],
+        active_dims: Given[Columns] = None,
+        p: Given[int] = 2,
+        a: Given[Parameter | None] = None,
+        variance: Given[Parameter] = 1.0,
+        **options: Unpack[Options],
     ) -> None:
         self.p, self.margin = check_count("p", p), None
         super().__init__(laplacian, active_dims, variance, **options)
@@ -152,16 +155,16 @@ class SpectralKernel(AbstractGraphKernel):
     Its paramax wrappers are unwrapped before it is called, and its arrays train.
     """
 
-    filter: Any
+    filter: Filter
     name: ClassVar[str] = "Graph spectral"
 
     def __init__(
         self,
-        graph: Any,
-        filter: Any,
-        active_dims: Any = None,
-        variance: Any = 1.0,
-        **options: Any,
+        graph: Given[LaplacianLike],
+        filter: Given[Filter],
+        active_dims: Given[Columns] = None,
+        variance: Given[Parameter] = 1.0,
+        **options: Unpack[Options],
     ) -> None:
         if not callable(filter) or isinstance(filter, type):
             raise TypeError(
@@ -171,14 +174,14 @@ class SpectralKernel(AbstractGraphKernel):
         self.filter = filter if isinstance(filter, eqx.Module) else _Function(filter)
         super().__init__(graph, active_dims, variance, **options)
 
-    def spectral_filter(self) -> Any:
+    def spectral_filter(self) -> Filter:
         return self.filter
 
 
 class _Function(eqx.Module):
     """Keeps a plain function out of the leaves, where ``gpx.fit`` needs arrays."""
 
-    function: Any = eqx.field(static=True)
+    function: Filter = eqx.field(static=True)
 
-    def __call__(self, eigenvalues: Float[Array, " m"]) -> Any:
+    def __call__(self, eigenvalues: Float[Array, " m"]) -> Given[Array]:
         return self.function(eigenvalues)

@@ -1,43 +1,53 @@
 """Filters map eigenvalues to weights; only the weights' ratios matter."""
 
-from typing import Any
+from typing import ClassVar
 
 import equinox as eqx
-import jax
+import numpy as np
+import scipy.linalg
 from jaxtyping import Float
 
-from gpjax_graph.bases.eigen import BuiltIn
-from gpjax_graph.checks import is_traced
-from gpjax_graph.typing import Array
+from gpjax_graph.bases.base import BuiltIn, Span
+from gpjax_graph.linalg import dense
+from gpjax_graph.typing import Array, Given, Host, Scalar
 
 
-def _peak(values: Float[Array, " m"]) -> Any:
-    """A scale to divide by. It cancels later, so it needs no derivative."""
-    return jax.lax.stop_gradient(values.max()) if is_traced(values) else values.max()
+def _exponentials(values: Float[Host, " m"]) -> Float[Host, "k last"]:
+    """Spans exp(-sλ) for every s, and so their mixtures, the Matérn filters.
+
+    The lowest eigenvalues are left out: they are few, and would need many directions.
+    """
+    above = values - values[0]
+    above = above[np.searchsorted(above, 1e-6 * above[-1], "right") + 32 :]
+    if len(above) < 300:
+        return np.empty((0, 0))
+    rates = np.r_[0, np.geomspace(0.01 / above[-1], 40 / above[0], 150)]
+    _, sizes, directions = scipy.linalg.svd(np.exp(-np.outer(rates, above)), False)
+    return directions[sizes > 1e-15 * sizes[0]]
 
 
 def _from_logs(logs: Float[Array, " m"]) -> Float[Array, " m"]:
-    return logs.__array_namespace__().exp(logs - _peak(logs))
+    return logs.__array_namespace__().exp(logs - dense.constant(logs.max()))
 
 
 class Matern(BuiltIn):
     """(2ν/ℓ² + λ)^(-ν) (Borovitskiy et al., 2021), in logs against overflow."""
 
-    lengthscale: Any
-    smoothness: Any
+    lengthscale: Given[Array]
+    smoothness: Given[Array]
+    span: ClassVar[Span] = _exponentials
 
     def __call__(self, eigenvalues: Float[Array, " m"]) -> Float[Array, " m"]:
-        reach = self.lengthscale**2 / (2 * self.smoothness)
-        stretched = reach * eigenvalues
-        return _from_logs(
-            -self.smoothness * stretched.__array_namespace__().log1p(stretched)
-        )
+        stretched = self.lengthscale**2 / (2 * self.smoothness) * eigenvalues
+        logs = stretched.__array_namespace__().log1p(stretched)
+        return _from_logs(-self.smoothness * logs)
 
 
 class Diffusion(BuiltIn):
     """exp(-ℓ²λ/2) (Kondor and Lafferty, 2002)."""
 
-    lengthscale: Any
+    lengthscale: Given[Array]
+    span: ClassVar[Span] = _exponentials
 
     def __call__(self, eigenvalues: Float[Array, " m"]) -> Float[Array, " m"]:
         return _from_logs(-(self.lengthscale**2) / 2 * eigenvalues)
@@ -46,10 +56,10 @@ class Diffusion(BuiltIn):
 class RandomWalk(BuiltIn):
     """(a - λ)^p (Smola and Kondor, 2003), with a = largest + margin."""
 
-    largest: Any
-    margin: Any
+    largest: Scalar
+    margin: Given[Array]
     p: int = eqx.field(static=True)
 
     def __call__(self, eigenvalues: Float[Array, " m"]) -> Float[Array, " m"]:
         distance = self.largest - eigenvalues + self.margin
-        return (distance / _peak(abs(distance))) ** self.p
+        return (distance / dense.constant(abs(distance).max())) ** self.p

@@ -1,8 +1,5 @@
 """Checking and wrapping the scalar parameters of kernels."""
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 import paramax
@@ -10,21 +7,25 @@ from gpjax.parameters import PositiveReal, val
 
 from gpjax_graph.checks import is_traced
 from gpjax_graph.fixed import Fixed, is_frozen
+from gpjax_graph.linalg import dense
+from gpjax_graph.typing import Array, Given, Host, Parameter
 
 
-def concrete_value(parameter: Any) -> np.ndarray | None:
+def scalar(parameter: Parameter) -> Array:
+    value = dense.plain(parameter)
+    return (value if is_traced(value) else np.asarray(value, float)).reshape(())
+
+
+def concrete_value(parameter: Given[Parameter]) -> Host | None:
     """The value, unless it is a tracer; unwrapping under jit would always give one."""
     if isinstance(parameter, Fixed):
         return np.asarray(parameter.value)
-    if is_traced(parameter):
-        return None
-    with jax.ensure_compile_time_eval():
-        return np.asarray(val(parameter))
+    return None if is_traced(parameter) else np.asarray(dense.unwrapped(parameter))
 
 
 def positive(
-    name: str, given: Any, wrapper: Any = PositiveReal, zero: bool = False
-) -> Any:
+    name: str, given: Given[Parameter], wrapper: type = PositiveReal, zero: bool = False
+) -> paramax.AbstractUnwrappable:
     """``given`` as a paramax wrapper. ``zero`` lets one already wrapped be zero."""
     wrapped = isinstance(given, paramax.AbstractUnwrappable)
     value = concrete_value(given)
@@ -48,7 +49,7 @@ def positive(
     return wrapper(jnp.asarray(given, dtype=float))
 
 
-def frozen_whole_value(parameter: Any) -> int | None:
+def frozen_whole_value(parameter: Parameter) -> int | None:
     """The whole number that a frozen or plain concrete parameter holds, if any."""
     if isinstance(parameter, paramax.AbstractUnwrappable) and not is_frozen(parameter):
         return None
@@ -60,7 +61,7 @@ def frozen_whole_value(parameter: Any) -> int | None:
     return whole if abs(value.item() - whole) <= slack else None
 
 
-def pinned(parameter: Any) -> Any:
+def pinned(parameter: Parameter) -> Parameter:
     """A frozen whole number as ``Fixed``, so that it stays known inside objectives."""
     if isinstance(parameter, paramax.AbstractUnwrappable) and not isinstance(
         parameter, Fixed

@@ -1,107 +1,91 @@
 """R diag(w) Rᵀ for one R and many w, through the host's symmetric BLAS."""
 
+import functools
 import threading
 
 import numpy as np
 from jaxtyping import Float
 from scipy.linalg import blas, lapack
 
+from gpjax_graph.linalg import dense
 from gpjax_graph.resources import memory_budget
 from gpjax_graph.typing import Host
 
-_MOST_BLOCKS = 72
-_MOST_BYTES = 1e9
+_MOST_BYTES = 2e9
 
 
 class WeightedGram:
-    """The weights that a fit visits, and their slopes, span a few dozen directions.
+    """A linear map from weights to a lower matrix, and its transpose.
 
-    Each new direction's matrix is computed once and stored, after which a step no
-    longer depends on the number of weights. Triangles are lower, in Fortran order.
+    The caller promises that the last weights lie in the span of ``directions``, whose
+    rows are orthonormal. Once the map has been used for long enough to repay it, each
+    direction's matrix is stored, and a call no longer depends on the number of weights.
     """
 
-    def __init__(self, rows: Float[Host, "n m"]) -> None:
-        self.size, weights = rows.shape
-        self.columns = np.ascontiguousarray(rows.T)
-        packed = self.size * (self.size + 1) // 2
-        affordable = min(_MOST_BYTES, memory_budget() / 8) // (8 * packed)
-        self.room = int(min(_MOST_BLOCKS, affordable))
-        self.directions = np.empty((self.room, weights))
-        self.blocks = np.empty((self.room, packed))
-        self.used = 0
-        self._lock = threading.Lock()
+    def __init__(
+        self, rows: Float[Host, "n m"], directions: Float[Host, "k last"] | None
+    ) -> None:
+        directions = np.empty((0, 0)) if directions is None else directions
+        self.columns, self._directions = np.ascontiguousarray(rows.T), directions
+        self.size, self._head = len(rows), rows.shape[1] - directions.shape[1]
+        self._blocks: Host | None = None
+        self._uses, self._lock = 0, threading.Lock()
 
-    def cover(
-        self, weights: Float[Host, " m"], span: Float[Host, "k m"], tolerance: float
-    ) -> bool:
-        """Store blocks until they span these vectors; False if that would not pay."""
-        vectors = np.vstack([weights, span])
-        if not (0 < len(span) < self.room // 2 and np.isfinite(vectors).all()):
-            return False
-        if self.used + len(vectors) > self.room:
-            self.used = 0
-        for vector in vectors:
-            known, rest = self.directions[: self.used], vector
-            # einsum, because NumPy's BLAS threads would fight SciPy's.
-            for _ in range(2):
-                rest = rest - np.einsum("km,k", known, np.einsum("km,m", known, rest))
-            if np.abs(rest).max() > max(tolerance, 4e-15 * np.abs(vector).max()):
-                rest = rest / np.abs(rest).max()
-                self.directions[self.used] = rest = rest / np.sqrt(np.sum(rest**2))
-                self.blocks[self.used] = lapack.dtrttp(
-                    self.lower(rest, False), uplo="L"
-                )[0]
-                self.used += 1
-        return True
+    @functools.cached_property
+    def squares(self) -> Float[Host, "n m"]:
+        return self.columns.T**2
 
-    def lower(self, weights: Float[Host, " m"], stored: bool) -> Float[Host, "n n"]:
-        if stored:
-            mix = np.einsum("km,m", self.directions[: self.used], weights)
-            packed = blas.dgemv(1.0, self.blocks[: self.used].T, mix)
-            return lapack.dtpttr(self.size, packed, uplo="L")[0]
-        gram = np.zeros((self.size, self.size), order="F")
-        gram[0, 0] = 0 * weights.sum()  # so that NaN weights show
-        for sign in (1.0, -1.0):
-            # Products of smaller terms would be subnormal, which is very slow.
-            chosen = sign * weights > 1e-100 * np.abs(weights).max()
-            if chosen.any():
-                scaled = self.columns[chosen]
-                scaled *= np.sqrt(sign * weights[chosen, None])
-                gram = blas.dsyrk(sign, scaled.T, 1.0, gram, lower=1, overwrite_c=1)
-        return gram
+    @functools.cached_property
+    def moments(self) -> Float[Host, "m m"]:
+        return dense.spread(self.columns, True)
 
-    def pull_back(self, slope: Float[Host, "n n"], stored: bool) -> Float[Host, " m"]:
-        """The transpose of ``lower``; if ``stored``, only along those directions."""
-        if stored:
-            packed = lapack.dtrttp(slope, uplo="L")[0]
-            along = blas.dgemv(1.0, self.blocks[: self.used].T, packed, trans=1)
-            return np.einsum("km,k", self.directions[: self.used], along)
-        mapped = blas.dtrmm(1.0, slope, self.columns.T, lower=1)
-        return np.einsum("nm,mn->m", mapped, self.columns)
-
-    def matrix(
-        self, weights: Float[Host, " m"], span: Float[Host, "k m"]
-    ) -> Float[Host, "n n"]:
-        """The whole matrix; ``span`` starts with the current weights."""
+    def _stored(self) -> Host | None:
+        count, packed = len(self._directions), self.size * (self.size + 1) // 2
         with self._lock:
-            tolerance = 1e-14 * np.abs(weights).max()
-            lower = self.lower(
-                weights, bool(tolerance) and self.cover(weights, span[:1], tolerance)
-            )
-        return _folded(lower)
+            self._uses += 1
+            if (
+                count
+                and self._uses == count // 2 + 1
+                and 8 * count * packed < min(_MOST_BYTES, memory_budget() / 8)
+            ):
+                blocks, tail = np.empty((count, packed)), self.columns[self._head :]
+                for block, weights in zip(blocks, self._directions, strict=True):
+                    block[:] = lapack.dtrttp(_direct(tail, weights, None), uplo="L")[0]
+                self._blocks = blocks
+            return self._blocks
 
-    def correlate(
-        self, slope: Float[Host, "n n"], span: Float[Host, "k m"]
-    ) -> Float[Host, " m"]:
-        """The transpose of ``matrix``, right along the rows of ``span``."""
-        folded = _folded(slope)
-        with self._lock:
-            stored = self.cover(span[0], span, 1e-13 * np.abs(span[0]).max())
-            return self.pull_back(folded.T, stored)
+    def lower(self, weights: Float[Host, " m"]) -> Float[Host, "n n"]:
+        if (blocks := self._stored()) is None:
+            return _direct(self.columns, weights, None)
+        mix = dense.product(self._directions, weights[self._head :, None])
+        packed = dense.product(blocks.T, mix)[:, 0]
+        tail = lapack.dtpttr(self.size, packed, uplo="L")[0]
+        return _direct(self.columns[: self._head], weights[: self._head], tail)
+
+    def pull_back(self, slope: Float[Host, "n n"]) -> Float[Host, " m"]:
+        """The gradient in the weights, from a lower one that it overwrites."""
+        blocks = self._stored()
+        columns = self.columns if blocks is None else self.columns[: self._head]
+        np.einsum("ii->i", slope)[:] /= 2
+        mapped = blas.dtrmm(2.0, slope, columns.T, lower=1)
+        head = np.einsum("nm,mn->m", mapped, columns)
+        if blocks is None:
+            return head
+        mix = dense.product(blocks, lapack.dtrttp(slope, uplo="L")[0][:, None])
+        return np.r_[head, 2 * dense.product(self._directions.T, mix)[:, 0]]
 
 
-def _folded(matrix: Float[Host, "n n"]) -> Float[Host, "n n"]:
-    """The matrix plus its transpose, counting the diagonal once."""
-    folded = np.add(matrix, matrix.T, order="C")
-    folded[np.diag_indices(len(matrix))] /= 2
-    return folded
+def _direct(
+    columns: Float[Host, "m n"], weights: Float[Host, " m"], total: Host | None
+) -> Float[Host, "n n"]:
+    if total is None:
+        total = np.zeros((columns.shape[1],) * 2, order="F")
+    total[0, 0] += 0 * weights.sum()  # so that NaN weights show
+    for sign in (1.0, -1.0):
+        # Products of smaller terms would be subnormal, which is very slow.
+        chosen = sign * weights > 1e-100 * np.abs(weights).max(initial=0)
+        if chosen.any():
+            scaled = columns[chosen]
+            scaled *= np.sqrt(sign * weights[chosen, None])
+            total = dense.outer(scaled.T, sign, total)
+    return total

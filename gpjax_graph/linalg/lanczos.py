@@ -1,10 +1,10 @@
 """The lowest eigenpairs of a large sparse positive semi-definite matrix."""
 
 import numpy as np
-import scipy.sparse as sp
 from jaxtyping import Float
-from scipy.sparse.linalg import SuperLU, splu
 
+from gpjax_graph.linalg.sparse.factor import SparseFactor
+from gpjax_graph.linalg.sparse.fronts import Fronts
 from gpjax_graph.resources import progress
 from gpjax_graph.typing import Host, Sparse
 
@@ -13,27 +13,25 @@ _MOST_RESTARTS = 200
 
 
 class ShiftInvert:
-    """Block Lanczos on (A + σI)⁻¹ with thick restarts. A must be ordered for low fill.
+    """Block Lanczos on (A + σI)⁻¹ with thick restarts.
 
     Blocks keep the orthogonalisation in matrix products, where ARPACK works one
     vector at a time.
     """
 
-    def __init__(self, matrix: Sparse, count: int) -> None:
-        self.matrix, self.size = matrix, matrix.shape[0]
+    def __init__(self, matrix: Sparse, fronts: Fronts, count: int) -> None:
+        self.matrix, self.fronts, self.size = matrix, fronts, matrix.shape[0]
         # About the smallest that the last wanted eigenvalue can be: that of a path.
         share = max((count / self.size) ** 2, 1e-7)
         self.shift = share * float(np.median(matrix.diagonal()))
         self.rng = np.random.default_rng(0)
 
-    def _factorise(self, shift: float) -> SuperLU:
-        shifted = sp.csc_array(self.matrix + shift * sp.eye_array(self.size))
-        options = {"SymmetricMode": True}
-        return splu(shifted, "NATURAL", diag_pivot_thresh=0.0, options=options)
+    def _factorise(self, shift: float) -> SparseFactor:
+        return SparseFactor(self.fronts, self.matrix.diagonal()[:, None, None] + shift)
 
     def count_below(self, value: float) -> int:
-        """By Sylvester's law of inertia, since Lanczos can miss repeats."""
-        return int(np.sum(self._factorise(-value).U.diagonal() < 0))
+        """Exactly, since Lanczos can miss repeats."""
+        return self._factorise(-value).count_negative()
 
     def lowest(
         self, count: int, block: int
@@ -49,7 +47,8 @@ class ShiftInvert:
             for _ in range(_MOST_RESTARTS):
                 while done + 2 * block <= room:
                     new, done = slice(done, done + block), done + block
-                    image, known = solve(basis[new].T).T, basis[:done]
+                    image = np.ascontiguousarray(solve(basis[new].T[:, None])[:, 0].T)
+                    known = basis[:done]
                     overlap = image @ known[coupled:].T
                     image -= overlap @ known[coupled:]
                     projected[new, coupled:done] = overlap

@@ -1,82 +1,127 @@
-"""Log-determinants and traces of I + L/t as smooth functions of u = log t."""
+"""M = I + L/t as a smooth function of u = log t: its factor, determinant and traces."""
 
 import math
-from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from jaxtyping import Float
-from numpy.polynomial import Polynomial, chebyshev
-from scipy.special import expit
+from jaxtyping import Float, Inexact
+from numpy.polynomial import Polynomial
+from scipy.interpolate import KroghInterpolator
 
-from gpjax_graph.linalg.cholmod import Pattern
+from gpjax_graph.linalg import host
+from gpjax_graph.linalg.grounded import GroundedFactor, find_ground
+from gpjax_graph.linalg.sparse.factor import SparseFactor
+from gpjax_graph.linalg.sparse.fronts import Fronts
 from gpjax_graph.resources import progress
-from gpjax_graph.typing import Host, Sparse
+from gpjax_graph.typing import Array, Host, Scalar, Sparse
 
-# log det(L + tI) is analytic within π of the real u axis, so a polynomial through
-# nearby grid points converges fast, and a whole fit needs few of them.
-_SPACING = 0.23
-_STENCIL = 18
+# log det(L + tI) is analytic within π of the real u axis, so a polynomial through its
+# values and slopes at nearby nodes converges fast, and a whole fit needs few of them.
+_SPACING = 0.46
+_STENCIL = 8
+# Errors grow like 1e-16 times λmax / t, unless the factor is grounded.
+_GROUNDED_CONDITION, _MOST_CONDITION = 1e6, 1e9
 
 
 class ShiftedLaplacian:
-    """M = I + L/t. A selected inverse at every step of a fit would cost far more."""
+    """L is the given matrix less ``offset`` · I, so callers add that to t.
 
-    def __init__(self, matrix: Sparse) -> None:
-        self.size = matrix.shape[0]
-        self.pattern = Pattern(abs(matrix) + sp.eye_array(self.size))
-        self._values = self.pattern.values_of(matrix)
-        self._degree = float(matrix.diagonal().mean()) or 1.0
-        self._logdets: dict[int, float] = {}
+    The traces would be lost in round-off if no eigenvalue were as small as t.
+    """
 
-    def values(self, u: float) -> Float[Host, " entries"]:
-        values = self._values * math.exp(-u)
-        values[self.pattern.diagonal] += 1
-        return values
-
-    def _relative_logdet(self, node: int) -> float:
-        """Against a matrix with the mean degree on its diagonal, to keep sums small."""
-        if node not in self._logdets:
-            t = self._degree * math.exp(node * _SPACING)
-            values = self._values / (t + self._degree)
-            values[self.pattern.diagonal] += t / (t + self._degree)
-            self._logdets[node] = self.pattern.logdet(values)
-        return self._logdets[node]
-
-    def logdet_and_trace(self, u: float, power: int, order: int) -> list[float]:
-        """The ``order``-th derivatives in u of log det M and of tr M^(-power)."""
-        v = u - math.log(self._degree)
-        nodes = math.floor(v / _SPACING) + 1 + np.arange(_STENCIL) - _STENCIL // 2
-        with progress("Normaliser", iterable=nodes.tolist()) as bar:
-            values = np.array([self._relative_logdet(node) for node in bar])
-        half = (_STENCIL - 1) / 2
-        series = chebyshev.chebfit(
-            (nodes - nodes.mean()) / half, values - values.mean(), _STENCIL - 1
+    def __init__(
+        self,
+        matrix: Sparse,
+        norm: float,
+        fronts: Fronts,
+        components: Host,
+        round_off: float,
+    ) -> None:
+        self.fronts, self.norm, self.size = fronts, norm, len(components)
+        self.offset, self._ground = (
+            0.0,
+            find_ground(matrix, fronts, components, round_off),
         )
-        series[0] += values.mean()
-        at = (v / _SPACING - nodes.mean()) / half
+        if self._ground and self._ground.leak.all():
+            self.offset = _lowest_eigenvalue(matrix, fronts) / 2
+            matrix = sp.csr_array(matrix - self.offset * sp.eye_array(self.size))
+            self._ground = find_ground(matrix, fronts, components, round_off)
+        self.matrix, self.degrees = matrix, matrix.diagonal()
+        self.least_shift = norm / (1e60 if self._ground else _MOST_CONDITION)
+        self._unit = float(self.degrees.mean()) or 1.0
+        self._nodes: dict[int, tuple[float, float]] = {}
 
-        def derivative(k: int) -> Any:
-            return chebyshev.chebval(
-                at, chebyshev.chebder(series, k, 1 / (half * _SPACING))
-            )
+    def factorise(
+        self, scale: Scalar | complex, small: Inexact[Host, "#N b b"] | None = None
+    ) -> SparseFactor:
+        """scale · L ⊗ J + small, whose anti-diagonal is its shift; by default I."""
+        small = np.ones((1, 1, 1)) if small is None else small
+        flip, scale = np.eye(small.shape[1])[::-1], np.asarray(scale).item()
+        diagonal = scale * self.degrees[:, None, None] * flip + small
+        shift = abs(small[:, 0, -1]).min()
+        if self._ground and abs(scale) * self.norm > _GROUNDED_CONDITION * shift:
+            small = np.broadcast_to(small, diagonal.shape)
+            return GroundedFactor(self.fronts, diagonal, scale, self._ground, small)
+        return SparseFactor(self.fronts, diagonal, scale)
 
+    def multiply(self, x: Float[Array, "N k"]) -> Float[Array, "N k"]:
+        """L x, differentiably."""
+        return host.linear(host.Maps(self.matrix.dot, self.matrix.dot), x.shape, x)
+
+    def colour(self, power: int, white: Float[Host, "N k"], u: Scalar) -> Host:
+        """Draws from N(0, M^(-power))."""
+        factor, draws = self.factorise(np.exp(-u)), white[:, None]
+        draws = factor.colour(draws) if power % 2 else draws
+        for _ in range(power // 2):
+            draws = factor.solve(draws)
+        return draws[:, 0]
+
+    def logdet_and_trace(self, u: Scalar, power: int, order: int = 0) -> list[Array]:
+        """log det M and tr M^(-power), differentiated ``order`` times in u."""
+
+        def evaluate(u: Scalar) -> list[Array]:
+            return host.call(lambda u: self._at(float(u), power, order), [(), ()], u)
+
+        def rule(
+            at: tuple[Array], step: tuple[Array]
+        ) -> tuple[list[Array], list[Array]]:
+            slopes = self.logdet_and_trace(*at, power, order + 1)
+            values = self.logdet_and_trace(*at, power, order)
+            return values, [slope * step[0] for slope in slopes]
+
+        return host.with_rule(evaluate, rule, u)
+
+    def _node(self, node: int) -> tuple[float, float]:
+        """log det((L + tI) / unit), which stays small as t falls, and its slope."""
+        if node not in self._nodes:
+            shift = math.exp(node * _SPACING)
+            factor = self.factorise(1 / self._unit, np.full((1, 1, 1), shift))
+            trace = shift * factor.selected_inverse().diagonal.sum()
+            self._nodes[node] = factor.logdet, float(trace)
+        return self._nodes[node]
+
+    def _at(self, u: float, power: int, order: int) -> list[float]:
+        if not math.isfinite(v := u - math.log(self._unit)):
+            return [math.nan] * 2
+        nodes = math.floor(v / _SPACING) + 1 + np.arange(_STENCIL) - _STENCIL // 2
+        nodes = nodes[np.argsort(np.abs(nodes * _SPACING - v))]  # for stability
+        with progress("Normaliser", iterable=nodes.tolist()) as bar:
+            table = np.ravel([self._node(node) for node in bar])
+        curve = KroghInterpolator(np.repeat(nodes * _SPACING, 2), table)
+        slopes = curve.derivatives(v, order + power + 1)[order:]
         # With q = t / (t + λ), dq/du = q(1 - q). So the traces Tₖ = Σ qᵏ obey
-        # T₁ = N + (log det M)' and Tₖ₊₁ = Tₖ - Tₖ' / k.
+        # Tₖ₊₁ = Tₖ - Tₖ' / k, and T₁ is the table's slope.
         operator = Polynomial([0, 1])
         for k in range(1, power):
             operator *= Polynomial([1, -1 / k])
-        trace = sum(c * derivative(k + order) for k, c in enumerate(operator.coef))
-        q = float(expit(v))
-        trace += self.size * _logistic_derivative(Polynomial.basis(power), order)(q)
-        if order:
-            base = _logistic_derivative(Polynomial([-1, 1]), order - 1)(q)
-        else:
-            base = np.logaddexp(0, -v)
-        return [float(derivative(order) + self.size * base), float(trace)]
+        scaling = self.size * Polynomial([0, 1]).deriv(order)(v)
+        return [float(slopes[0] - scaling), float(operator.coef @ slopes)]
 
 
-def _logistic_derivative(polynomial: Any, order: int) -> Any:
-    for _ in range(order):
-        polynomial = polynomial.deriv() * Polynomial([0, 1, -1])
-    return polynomial
+def _lowest_eigenvalue(matrix: Sparse, fronts: Fronts) -> float:
+    """From above, to well within a factor of two, by inverse iteration."""
+    factor = SparseFactor(fronts, matrix.diagonal()[:, None, None])
+    x = np.random.default_rng(0).standard_normal((matrix.shape[0], 1, 1))
+    for _ in range(20):
+        x = factor.solve(x / np.linalg.norm(x))
+    return float(1 / np.linalg.norm(x))

@@ -17,6 +17,7 @@ from gpjax_graph.typing import Host, Sparse
 _CANDIDATE_SHARE = 0.15
 _SMALL_CORE = 48
 _FLOPS_PER_MOVE = 60
+_FRONT_OVERHEAD = 6  # in numbers moved
 # With this many vertices left and this many entries among them already, the factor is
 # out of reach, so the rest is counted as dense.
 _HOPELESS_ENTRIES = 2e9
@@ -39,9 +40,16 @@ class Elimination(NamedTuple):
         return self.pivots + np.diff(self.boundary.indptr)
 
     @property
-    def entries(self) -> float:
-        """Non-zeros in the Cholesky factor."""
-        return float(np.sum(self.pivots * (self.widths - (self.pivots - 1) / 2)))
+    def parents(self) -> Int[Host, " fronts"]:
+        """The first front that each one's boundary reaches; -1 for a root."""
+        starts, parents = self.boundary.indptr, np.full(self.rounds[-1], -1)
+        inner = np.diff(starts) > 0
+        later = self.front[self.boundary.indices]
+        parents[inner] = np.minimum.reduceat(later, starts[:-1][inner])
+        return parents
+
+    def runs(self) -> list[Int[Host, " count"]]:
+        return np.split(np.arange(self.rounds[-1]), self.rounds[:-1])
 
     @property
     def flops(self) -> float:
@@ -50,7 +58,7 @@ class Elimination(NamedTuple):
         return float(np.sum(widths**3 - (widths - self.pivots) ** 3) / 3)
 
 
-def edge_cliques(matrix: Sparse) -> Sparse:
+def _edge_cliques(matrix: Sparse) -> Sparse:
     """One row per edge, and per vertex that has none, marking its vertices."""
     size = matrix.shape[0]
     edges = sp.triu(matrix, 1, format="coo")
@@ -65,10 +73,9 @@ def _pattern(indices: Host, indptr: Host, columns: int) -> Sparse:
     return sp.csr_array((*parts, indptr.astype(np.int32)), (len(indptr) - 1, columns))
 
 
-def eliminate(cliques: Sparse) -> Elimination:
-    """Order the symmetric pattern in which each row of ``cliques`` is dense."""
-    size = cliques.shape[1]
-    cliques = _pattern(cliques.indices, cliques.indptr, size)
+def eliminate(matrix: Sparse) -> Elimination:
+    """Order the pattern of a symmetric matrix."""
+    size, cliques = matrix.shape[0], _edge_cliques(matrix)
     rng = np.random.default_rng(0)
     alive, front = np.arange(size), np.empty(size, np.int64)
     members, lengths, rounds = [alive[:0]], [alive[:0]], [0]
@@ -108,7 +115,7 @@ def eliminate(cliques: Sparse) -> Elimination:
         cliques = _pattern(renumbered, np.cumsum(sizes), len(alive))
     indptr = np.r_[0, np.cumsum(np.concatenate(lengths))]
     boundary = _pattern(np.concatenate(members), indptr, size)
-    return Elimination(front, boundary, np.array(rounds[1:]))
+    return _amalgamated(Elimination(front, boundary, np.array(rounds[1:])))
 
 
 def _independent_pivots(
@@ -159,20 +166,17 @@ def _prune(cliques: Sparse) -> tuple[Sparse, Host]:
     return _pattern(members[keep[rows]], indptr, size), degree - twins[twin]
 
 
-def amalgamated(order: Elimination) -> Elimination:
+def _amalgamated(order: Elimination) -> Elimination:
     """Merge fronts into their parents where arithmetic on zeros beats moving data."""
     pivots, widths, boundary = order.pivots, order.widths, order.boundary
-    lengths, target = widths - pivots, np.arange(len(pivots))
-    parent = target.copy()
-    later = order.front[boundary.indices]
-    parent[lengths > 0] = np.minimum.reduceat(later, boundary.indptr[:-1][lengths > 0])
-    for fronts in reversed(np.split(target.copy(), order.rounds[:-1])):
+    lengths, target, parent = widths - pivots, np.arange(len(pivots)), order.parents
+    for fronts in reversed(order.runs()):
         fronts = fronts[lengths[fronts] > 0]
         fronts = fronts[np.lexsort((-lengths[fronts], target[parent[fronts]]))]
         into, p, b = target[parent[fronts]], pivots[fronts], lengths[fronts] * 1.0
         before = np.cumsum(p) - p
         width = widths[into] + before - before[np.searchsorted(into, into)] + 0.0
-        moved = b**2
+        moved = b**2 + _FRONT_OVERHEAD
         merge = (moved > 2 * p * width) & (
             _FLOPS_PER_MOVE * moved > p * (width**2 - moved)
         )

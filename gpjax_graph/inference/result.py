@@ -1,0 +1,102 @@
+"""What a fit returns: the model, and how well the data determine each parameter."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from gpjax_graph.inference.newton import Climb, whitened
+from gpjax_graph.inference.parameters import Block, Model, Parameters
+from gpjax_graph.inference.posterior import GraphPosterior
+from gpjax_graph.typing import Host
+
+_Z = 1.959964
+_LIMITS = {
+    "lengthscale": ("no correlation", "the intrinsic limit"),
+    "smoothness": ("the roughest limit", "the diffusion kernel"),
+    "obs_stddev": ("no noise", ""),
+    "variance": ("no signal", ""),
+}
+# Near a limit, the evidence is quadratic in this power of the parameter.
+_POWERS = {"lengthscale": 2, "obs_stddev": 2}
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float  # of the 95% interval
+    high: float
+    limit: str = ""  # which limit or bound the optimum is at, if any
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class FitResult:
+    """``converged`` says that no step could gain more than about 0.001 nats."""
+
+    model: Model
+    posterior: GraphPosterior
+    evidence: float
+    evaluations: int
+    converged: bool
+    estimates: dict[str, Estimate]
+
+    @property
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        """Each trainable parameter's 95% interval, from the evidence's curvature."""
+        return {name: (low, high) for name, (_, low, high, _) in self.estimates.items()}
+
+    def __repr__(self) -> str:
+        state = "converged" if self.converged else "NOT converged"
+        return (
+            f"Evidence {self.evidence:,.2f} ({self.posterior.solver}; {state} after "
+            f"{self.evaluations} evaluations)\n{table(self.estimates)}"
+        )
+
+
+def table(estimates: dict[str, Estimate]) -> str:
+    width = max(map(len, ["parameter", *estimates]))
+    lines = [f"{'parameter':{width}}  {'estimate':>10}  95% interval"]
+    for name, (value, low, high, limit) in estimates.items():
+        interval = f"{low:.4g} to {high:.4g}"
+        lines.append(f"{name:{width}}  {value:10.4g}  {interval:22}  {limit}".rstrip())
+    return "\n".join(lines)
+
+
+def estimates(parameters: Parameters, climb: Climb) -> dict[str, Estimate]:
+    unit, values, axes = whitened(climb.information, climb.box.reach)
+    errors = unit * np.sqrt(axes**2 @ (1 / values))
+    found = {}
+    for name, block in zip(parameters.names(), parameters.blocks, strict=True):
+        for k, estimate in enumerate(_estimates(block, climb, errors[block.at])):
+            found[f"{name}[{k}]" if block.start.size > 1 else name] = estimate
+    return found
+
+
+def _estimates(block: Block, climb: Climb, errors: Float[Host, " k"]) -> list[Estimate]:
+    at, box = block.at, climb.box
+    point, drift = climb.point[at], climb.drift()[at]
+    # A coordinate is at a limit if it would go on moving, for next to no gain.
+    moving = np.sign(drift) * (np.abs(drift) > 0.5) * block.log * climb.converged
+    stopped = 1.0 * (point >= box.high[at] - 1e-9) - (point <= box.low[at] + 1e-9)
+    side = np.where(stopped, stopped, moving)
+    below, above = point - _Z * errors, point + _Z * errors
+    if block.log:
+        power = _POWERS.get(block.name, 1)
+        inward = np.log1p(power * _Z * errors) / power
+        below = np.where(side > 0, point - inward, np.where(side, -np.inf, below))
+        above = np.where(side < 0, point + inward, np.where(side, np.inf, above))
+        below[below < box.low[at]], above[above > box.high[at]] = -np.inf, np.inf
+    ends = [point, np.maximum(below, block.low), np.minimum(above, block.high)]
+    with np.errstate(over="ignore"):
+        if block.value(point).size == point.size:
+            ends = [block.value(end).ravel() for end in ends]
+    rows = []
+    for k, (value, *interval) in enumerate(np.transpose(ends).tolist()):
+        upper, limit = int(side[k] > 0), ""
+        if side[k] and abs(point[k] - (block.low, block.high)[upper]) < 1e-6:
+            limit = f"at its {('lower', 'upper')[upper]} bound"
+        elif side[k]:
+            meaning = _LIMITS.get(block.name, ("", ""))[upper]
+            limit = f"→ {'0∞'[upper]}: {meaning}".removesuffix(": ")
+        rows.append(Estimate(value, min(interval), max(interval), limit))
+    return rows

@@ -1,0 +1,132 @@
+"""Where a fit starts, and how far each parameter may go, from the data's own scales."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from gpjax.kernels import AbstractKernel, Linear, ProductKernel
+from jaxtyping import Float, Num
+
+from gpjax_graph.bases.domain import StaticDomain
+from gpjax_graph.inference.evidence import mean_at
+from gpjax_graph.inference.newton import Box, Vector
+from gpjax_graph.inference.parameters import Model, Parameters
+from gpjax_graph.kernels import AbstractGraphKernel
+from gpjax_graph.latent.precision import longest_lengthscale
+from gpjax_graph.linalg import dense
+from gpjax_graph.typing import Host
+
+
+class Range(NamedTuple):
+    typical: Host | float
+    low: float = 0.0
+    high: float = np.inf
+
+
+class Guess(NamedTuple):
+    """A kind of data set."""
+
+    reach: float  # the lengthscale, in typical edges
+    noise: float  # as a share of the spread of y
+    smoothness: float = 1.5
+    quantile: float = 0.5  # which vertex's degree sets the typical edge
+
+
+# In order of use, as far as the size of the problem allows.
+GUESSES = (
+    Guess(1.0, 0.3),
+    Guess(3.0, 0.5, 30.0),
+    Guess(0.3, 0.1, 1.5, 0.9),
+    Guess(6.0, 0.8, 1.5, 0.02),
+)
+
+
+def _kernel_ranges(
+    kernel: AbstractKernel, path: str, x: Host, power: float, guess: Guess, sparse: int
+) -> Iterator[tuple[str, Range]]:
+    """``power`` is the variance that this kernel should start with."""
+    parts = getattr(kernel, "kernels", ())
+    for k, part in enumerate(parts):
+        share = power / len(parts)
+        if isinstance(kernel, ProductKernel):
+            share = 1.0 if k else power
+        yield from _kernel_ranges(part, f"{path}.kernels[{k}]", x, share, guess, sparse)
+    columns = x[:, kernel.active_dims]
+    if isinstance(kernel, Linear):
+        power /= float(np.mean(dense.squares(columns))) or 1.0
+    for name in "variance", "constant":
+        yield f"{path}.{name}", Range(power, 1e-12 * power, 1e40 * power)
+    if not isinstance(kernel, AbstractGraphKernel):
+        spread = columns.std(axis=0) + (np.ptp(columns, axis=0) == 0)
+        if np.size(dense.plain(getattr(kernel, "lengthscale", 1.0))) == 1:
+            spread = np.linalg.norm(spread, keepdims=True)
+        typical = spread * guess.reach**0.5 / 2
+        yield (
+            f"{path}.lengthscale",
+            Range(typical, 1e-6 * spread.min(), 1e6 * spread.max()),
+        )
+    elif isinstance(kernel.domain, StaticDomain):
+        laplacian = kernel.domain.laplacian
+        degrees = laplacian.matrix.diagonal()
+        degrees = (
+            degrees[degrees > 1e-12 * degrees.max()] if degrees.any() else np.ones(1)
+        )
+        # A few edges, and more where observations are far apart.
+        edges = 5 * guess.reach * max(laplacian.size / len(x), 1) ** 0.35
+        typical = edges / np.sqrt(np.quantile(degrees, guess.quantile))
+        shortest = 1e-4 / laplacian.upper_bound**0.5
+        longest = 1e14 * shortest
+        if sparse:
+            longest = min(longest, 0.999 * longest_lengthscale(laplacian, sparse))
+        yield (
+            f"{path}.lengthscale",
+            Range(min(typical, longest / 10), shortest, longest),
+        )
+        yield f"{path}.smoothness", Range(guess.smoothness, 1e-4, 1e6)
+
+
+def start_and_box(
+    parameters: Parameters,
+    model: Model,
+    x: Float[Host, "n d"],
+    y: Num[Host, "n p"],
+    guess: Guess,
+    sparse: int,
+) -> tuple[Vector, Box]:
+    """The model's own start and the box, whose centre is the start for ``guess``.
+
+    ``sparse`` is the precision solver's smoothness, or 0 for another solver.
+    """
+    residual = y - mean_at(model.prior.mean_function, x)
+    paths = {block.path: block for block in parameters.blocks}
+    ranges: dict[str, Range] = {}
+    if level := paths.get(".prior.mean_function.constant"):
+        shift = residual.mean(axis=0 if level.start.size > 1 else None)
+        ranges[level.path], residual = Range(level.start + shift), residual - shift
+    power = float(np.mean(residual**2)) or float(np.mean(y**2)) or 1.0
+    spread = float(np.sqrt(residual.var(axis=0).mean())) or power**0.5
+    power -= (guess.noise * spread) ** 2
+    ranges |= _kernel_ranges(
+        model.prior.kernel, ".prior.kernel", x, power, guess, sparse
+    )
+    ranges[".likelihood.obs_stddev"] = Range(guess.noise * spread, 1e-6 * spread)
+
+    start, low, high, centre, reach = np.ones((5, parameters.size))
+    for block in parameters.blocks:
+        at, known = block.at, ranges.get(block.path)
+        low[at], high[at], centre[at] = block.low, block.high, block.start
+        if block.log:
+            own = np.exp(block.start)
+            typical, least, most = known or Range(np.where(own > 0, own, 1.0))
+            centre[at] = np.log(typical)
+            with np.errstate(divide="ignore"):
+                ends = np.clip(np.log([least, most]), block.low, block.high)
+            if ends[0] < ends[1]:
+                low[at], high[at] = ends
+        elif block.part == "mean_function":
+            centre[at] = known.typical if known else block.start
+            reach[at] = np.maximum(10 * spread, np.abs(centre[at]))
+        # GPJax's defaults are 0 and 1, and say nothing about these data.
+        chosen = np.isfinite(block.start) & (np.abs(block.start) > 1e-6)
+        start[at] = np.where(chosen, block.start, centre[at])
+    return start, Box(low, high, centre, reach)

@@ -1,0 +1,1 @@
+"""Latent Gaussian fields, one file per structure. ``base`` has the contract."""

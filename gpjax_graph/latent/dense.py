@@ -1,0 +1,99 @@
+"""Any kernel, as its Gram matrix."""
+
+import dataclasses
+import functools
+import operator
+from typing import Literal
+
+import equinox as eqx
+import gpjax as gpx
+import lineax as lx
+import numpy as np
+from gpjax.kernels import AbstractKernel, ProductKernel, SumKernel
+from gpjax.kernels.computations import DenseKernelComputation
+from jaxtyping import Float
+
+from gpjax_graph.checks import is_traced
+from gpjax_graph.kernels.base import AbstractGraphKernel
+from gpjax_graph.latent.base import Field
+from gpjax_graph.latent.gram import GramField
+from gpjax_graph.linalg import dense
+from gpjax_graph.typing import Array, Draws, Key
+
+Other = Array | Literal["gram", "diagonal"]
+
+
+class KernelGram(GramField):
+    matrix: Float[Array, "n n"]
+
+    def lower(self) -> Float[Array, "n n"]:
+        return self.matrix.copy().T
+
+    def pull_back(self, slope: Array) -> Field:
+        return dataclasses.replace(self, matrix=dense.mirrored(slope))
+
+    def multiply(self, vectors: Array) -> Array:
+        return dense.product(self.matrix, vectors)
+
+    def cross(self, x: Array) -> Float[Array, "k n"]:
+        return covariance(self.source.kernel, x, self.source.x)
+
+    def prior(self, x: Array, joint: bool) -> Array:
+        return covariance(self.source.kernel, x, "gram" if joint else "diagonal")
+
+    def draws(self, key: Key, count: int, features: int = 100) -> Draws:
+        """Exact for a graph kernel, and otherwise GPJax's random features."""
+        kernel = self.source.kernel
+        if not isinstance(kernel, AbstractGraphKernel):
+            prior = gpx.Prior(kernel, gpx.mean_functions.Zero())
+            sample = prior.sample_approx(count, key, features)
+            return lambda x: dense.plain(sample(x))
+        basis = kernel.domain.eigen()
+        c = kernel.coefficients(basis)
+        at = basis.draws(c, key, count)
+
+        def draws(x: Array) -> Array:
+            vertices = kernel.vertices_of(x)
+            if kernel.normalise == "mean":
+                return at(vertices)
+            return kernel.scales(basis, c, vertices)[:, None] * at(vertices)
+
+        return draws
+
+
+def covariance(kernel: AbstractKernel, x: Array, y: Other, part: bool = False) -> Array:
+    """GPJax's numbers, but a graph kernel in a sum or product sees all rows at once."""
+    combine = {SumKernel: operator.add, ProductKernel: operator.mul}.get(type(kernel))
+    if combine and type(kernel.compute_engine) is DenseKernelComputation:
+        parts = (covariance(k, x, y, part=True) for k in kernel.kernels)
+        return functools.reduce(combine, parts)
+    if isinstance(kernel, AbstractGraphKernel):
+        rows = kernel.vertices_of(x)
+        if not isinstance(y, str):
+            return kernel.covariance(rows, kernel.vertices_of(y))
+        return kernel.covariance(rows) if y == "gram" else kernel.variances(rows)
+    if is_traced(kernel, x, y):
+        return _by_gpjax(kernel, x, y, part)
+    # Few distinct shapes mean few compilations when a model is refitted on more rows.
+    values = _compiled(kernel, _pad(x), y if isinstance(y, str) else _pad(y), part)
+    values = (dense.plain(values) if dense.on_cpu() else values)[: len(x)]
+    return (
+        values if values.ndim == 1 else values[:, : len(x if isinstance(y, str) else y)]
+    )
+
+
+def _by_gpjax(kernel: AbstractKernel, x: Array, y: Other, part: bool) -> Array:
+    engine = DenseKernelComputation() if part else kernel.compute_engine
+    if not isinstance(y, str):
+        return engine.cross_covariance(kernel, x, y)
+    if y == "gram":
+        return engine.gram(kernel, x).as_matrix()
+    return lx.diagonal(engine.diagonal(kernel, x))
+
+
+_compiled = eqx.filter_jit(_by_gpjax)
+
+
+def _pad(x: Array) -> Array:
+    step = 2 ** max(len(x).bit_length() - 3, 0)
+    return np.asarray(x)[np.minimum(np.arange(-(-len(x) // step) * step), len(x) - 1)]

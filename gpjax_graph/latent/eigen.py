@@ -1,0 +1,166 @@
+"""Two ways with eigenpairs that beat the Gram matrix when observations are many.
+
+The process is U β with β ~ N(0, diag(w)). With n observations, m eigenpairs and k
+unobserved vertices, a step costs k²m by the complement and nm² by the weights.
+"""
+
+import abc
+import dataclasses
+from typing import Self
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float
+
+from gpjax_graph.bases.eigen import EigenBasis
+from gpjax_graph.latent.base import Factor, Field, Solution, chunk_for, noise_slopes
+from gpjax_graph.latent.gram import BasisField
+from gpjax_graph.linalg import dense
+from gpjax_graph.typing import Array, Given, Scalar
+
+
+class EigenField(BasisField):
+    basis: EigenBasis = eqx.field(static=True)
+
+    def change(self, step: Given[Self], solution: Solution) -> Array:
+        return self.basis.expand(
+            self.vertices, step.coefficients[:, None] * solution.state
+        )
+
+
+class Complement(EigenField):
+    """For distinct vertices, one noise level and all eigenpairs."""
+
+    def factor(self, noise: Array) -> "ComplementFactor":
+        return ComplementFactor(self, noise)
+
+
+class Weights(EigenField):
+    """For fewer eigenpairs than observations: Bayesian linear regression on β."""
+
+    even: bool = eqx.field(static=True)  # whether all rows have the same noise
+
+    def factor(self, noise: Array) -> Factor:
+        return WeightsFactor(self, noise)
+
+
+class _EigenFactor(Factor):
+    """Solutions keep Uᵀα, from which the mean of β is one product away."""
+
+    def __init__(self, field: EigenField, noise: Float[Array, " n"]) -> None:
+        self.field, self.basis, self.noise = field, field.basis, noise
+        self.weights, self.chunk = (
+            field.coefficients,
+            chunk_for(len(field.coefficients)),
+        )
+
+    @abc.abstractmethod
+    def _spread(self, rows: Float[Array, "k m"], joint: bool) -> Array:
+        """The posterior covariance of rows β."""
+
+    def mean(self, x: Array, solution: Solution) -> Array:
+        beta = self.weights[:, None] * solution.state
+        return self.basis.expand(self.field.vertices_of(x), beta)
+
+    def moments(self, x: Array, solution: Solution, joint: bool) -> tuple[Array, Array]:
+        rows = self.basis.rows(self.field.vertices_of(x))
+        mean = dense.product(rows, self.weights[:, None] * solution.state)
+        return mean, self._spread(rows, joint)
+
+    def _slopes(
+        self, solution: Solution, copies: int, seen: Array, inverse_diagonal: Scalar
+    ) -> tuple[Field, Array]:
+        """``seen`` is diag(UᵀΣ⁻¹U). With even noise, the diagonal's mean will do."""
+        slopes = (dense.squares(solution.state) - copies * seen) / 2
+        field = dataclasses.replace(self.field, coefficients=slopes)
+        return field, noise_slopes(solution, copies, inverse_diagonal)
+
+
+class ComplementFactor(_EigenFactor):
+    """With every vertex observed, U diagonalises Σ. A Schur complement then takes the
+    unobserved ones out.
+    """
+
+    def __init__(self, field: Complement, noise: Float[Array, " n"]) -> None:
+        super().__init__(field, noise)
+        size, xp = len(self.weights), dense.namespace(self.weights, noise)
+        counts = dense.totals(np.ones(len(noise)), field.vertices, size)
+        unseen = self.basis.rows(counts.argsort(stable=True)[: size - len(noise)])
+        self.total = self.weights + noise.mean()
+        self.scaled = unseen / self.total**0.5
+        self.root = dense.cholesky(dense.outer(self.scaled))
+        self.logdet = xp.log(self.total).sum() + dense.logdet(self.root)
+
+    def whitened(self, projected: Float[Array, "m p"]) -> Float[Array, "m p"]:
+        """From Uᵀr to a vector whose squares add up to rᵀΣ⁻¹r."""
+        white = projected / self.total[:, None] ** 0.5
+        fill = dense.solve(self.root, dense.product(self.scaled, white))
+        return white - dense.product(fill.T, self.scaled).T
+
+    def solve(self, residual: Array) -> Solution:
+        white = self.whitened(self.basis.project(self.field.vertices, residual))
+        state = white / self.total[:, None] ** 0.5
+        return Solution(residual, self.basis.expand(self.field.vertices, state), state)
+
+    @dense.lazy
+    def _lost(self) -> Float[Array, "k m"]:
+        """UᵀΣ⁻¹U = diag(1 / total) - lostᵀ lost."""
+        return dense.whiten(self.root, self.scaled) / self.total**0.5
+
+    def inverse_diagonal(self) -> Float[Array, " n"]:
+        rows = self.basis.rows(self.field.vertices)
+        lost = dense.squares(dense.product(rows, self._lost.T))
+        return dense.squares(rows / self.total**0.5) - lost
+
+    def _spread(self, rows: Array, joint: bool) -> Array:
+        own = dense.root_of(self.weights * self.noise.mean() / self.total)
+        mixed = dense.product(rows, (self._lost * self.weights).T)
+        return dense.spread(rows * own, joint) + dense.spread(mixed, joint)
+
+    def slopes(self, solution: Solution, copies: int) -> tuple[Field, Array]:
+        seen = 1 / self.total - dense.squares(self._lost.T)
+        return self._slopes(solution, copies, seen, seen.sum() / len(self.noise))
+
+
+class WeightsFactor(_EigenFactor):
+    def __init__(self, field: Weights, noise: Float[Array, " n"]) -> None:
+        super().__init__(field, noise)
+        self.even, xp = field.even, dense.namespace(self.weights, noise)
+        if field.even:
+            self.information = self.basis.moments(field.vertices) / noise.mean()
+        else:
+            rows = self.basis.rows(field.vertices) / noise[:, None] ** 0.5
+            self.information = dense.spread(rows.T, True)
+        scale = dense.root_of(self.weights)
+        root = dense.cholesky((scale[:, None] * self.information * scale).T, 1.0)
+        self.logdet = dense.logdet(root) + xp.log(noise).sum()
+        self.half = dense.whiten(root, xp.diag(scale))  # β has covariance halfᵀ half
+
+    def solve(self, residual: Array) -> Solution:
+        vertices, noise = self.field.vertices, self.noise[:, None]
+        pull = self.basis.project(vertices, residual / noise)
+        beta = dense.product(self.half.T, dense.product(self.half, pull))
+        alpha = (residual - self.basis.expand(vertices, beta)) / noise
+        return Solution(residual, alpha, self._unweighted(beta, pull))
+
+    def _unweighted(self, beta: Array, pull: Array) -> Array:
+        """Uᵀα, by whichever formula does not cancel."""
+        xp, weights = dense.namespace(beta), self.weights[:, None]
+        strong = weights * self.information.diagonal()[:, None] > 1
+        rest = pull - dense.product(self.information, beta)
+        return xp.where(strong, beta / xp.where(strong, weights, 1), rest)
+
+    def _spread(self, rows: Array, joint: bool) -> Array:
+        return dense.spread(dense.product(rows, self.half.T), joint)
+
+    def inverse_diagonal(self) -> Float[Array, " n"]:
+        variances = self._spread(self.basis.rows(self.field.vertices), False)
+        return (1 - variances / self.noise) / self.noise
+
+    def slopes(self, solution: Solution, copies: int) -> tuple[Field, Array]:
+        mixed = dense.product(self.half, self.information)
+        seen = self.information.diagonal() - dense.squares(mixed.T)
+        if not self.even:
+            return self._slopes(solution, copies, seen, self.inverse_diagonal())
+        used = (seen * self.weights).sum() / len(self.noise)
+        return self._slopes(solution, copies, seen, (1 - used) / self.noise)

@@ -1,0 +1,208 @@
+"""Dense algebra for code that is written once, for NumPy and JAX arrays.
+
+Concrete values on a CPU stay in NumPy, where the work is over before XLA could have
+compiled it. Traced values, and matrices on an accelerator, are JAX's. Products go
+through SciPy's BLAS, because NumPy brings its own, and their threads would fight.
+
+A "lower" matrix is symmetric, but only its lower triangle may be read.
+"""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import paramax
+import scipy.linalg
+import scipy.sparse as sp
+from jaxtyping import Float, Inexact, Int
+from scipy.linalg import blas, lapack
+
+from gpjax_graph.checks import is_traced
+from gpjax_graph.resources import progress
+from gpjax_graph.typing import Array, Host, Scalar, T
+
+Owner = TypeVar("Owner")
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def namespace(*arrays: object) -> ModuleType:
+    in_jax = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays))
+    return jnp if in_jax else np
+
+
+def on_host(*arrays: object) -> bool:
+    """Whether a matrix made from these should be NumPy's."""
+    return on_cpu() and not is_traced(arrays)
+
+
+def unwrapped(tree: T) -> T:
+    """``paramax.unwrap``, except that what is concrete stays so under a trace."""
+    if is_traced(tree):
+        return paramax.unwrap(tree)
+    with jax.ensure_compile_time_eval():
+        return paramax.unwrap(tree)
+
+
+def plain(tree: T) -> T:
+    """Unwrapped, with concrete numbers in NumPy and in double precision."""
+
+    def lowered(leaf: object) -> object:
+        if is_traced(leaf) or not isinstance(leaf, jax.Array | np.ndarray):
+            return leaf
+        return np.asarray(leaf, None if leaf.dtype.kind in "biu" else float)
+
+    wrapped = paramax.contains_unwrappables(tree)
+    return jax.tree.map(lowered, unwrapped(tree) if wrapped else tree)
+
+
+def exported(array: Scalar) -> Array:
+    """As users get results: in JAX, at its current precision."""
+    if isinstance(array, jax.Array):
+        return array
+    return jax.device_put(np.asarray(array, jnp.result_type(float)))
+
+
+def constant(array: Scalar) -> Array:
+    return jax.lax.stop_gradient(array) if is_traced(array) else np.asarray(array)
+
+
+def lazy(method: Callable[[Owner], T]) -> T:
+    """A cached property that never keeps a tracer, which would outlive its trace."""
+
+    @functools.wraps(method)
+    def get(self: Owner) -> T:
+        if (name := f"_lazy_{method.__name__}") in vars(self):
+            return vars(self)[name]
+        if not is_traced(value := method(self)):
+            vars(self)[name] = value
+        return value
+
+    return cast(T, property(get))
+
+
+def product(a: Float[Array, "n m"], b: Float[Array, "m k"]) -> Float[Array, "n k"]:
+    if namespace(a, b) is jnp:
+        return jnp.matmul(a, b, precision="highest")
+    if not (a.size and b.size):
+        return a @ b
+    (a, flip_a), (b, flip_b) = (
+        (x, 0) if x.flags.f_contiguous else (x.T, 1) for x in (a, b)
+    )
+    if b.shape[1 - flip_b] == 1:
+        return blas.dgemv(1.0, a, b.ravel(), trans=flip_a)[:, None]
+    return blas.dgemm(1.0, b, a, trans_a=1 - flip_b, trans_b=1 - flip_a).T
+
+
+def outer(
+    rows: Float[Array, "n m"],
+    sign: float = 1.0,
+    base: Float[Array, "n n"] | None = None,
+    times: float = 1.0,
+) -> Float[Array, "n n"]:
+    """sign · rows rowsᵀ + times · base, lower. It may overwrite ``base``."""
+    if namespace(rows, base) is jnp or not rows.size:
+        return sign * product(rows, rows.T) + (0 if base is None else times * base)
+    rows, flip = (rows, 0) if rows.flags.f_contiguous else (rows.T, 1)
+    return blas.dsyrk(sign, rows, times, base, trans=flip, lower=1, overwrite_c=1)
+
+
+def mirrored(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The whole matrix; it overwrites ``lower``."""
+    if namespace(lower) is jnp:
+        return lower
+    for low in range(0, len(lower), 128):  # in strips, which stay in the cache
+        part = slice(low, low + 128)
+        lower[:low, part] = lower[part, :low].T
+        lower[part, part] = (
+            np.tril(lower[part, part]) + np.tril(lower[part, part], -1).T
+        )
+    return lower.T
+
+
+def cholesky(lower: Float[Array, "n n"], diagonal: Scalar = 0.0) -> Float[Array, "n n"]:
+    """Of the matrix plus ``diagonal``, which it may overwrite; NaN if that fails."""
+    if namespace(lower, diagonal) is jnp:
+        return jnp.linalg.cholesky(lower + jnp.diag(jnp.full(len(lower), diagonal)))
+    np.einsum("ii->i", lower)[:] += diagonal
+    root, failed = lapack.dpotrf(lower, lower=1, overwrite_a=1)
+    return np.full_like(root, np.nan) if failed else root
+
+
+def logdet(root: Float[Array, "n n"]) -> Scalar:
+    return 2 * namespace(root).log(root.diagonal()).sum()
+
+
+def whiten(
+    root: Float[Array, "n n"], rhs: Float[Array, "n k"], transposed: bool = False
+) -> Float[Array, "n k"]:
+    """root⁻¹ rhs, or root⁻ᵀ rhs."""
+    if namespace(root, rhs) is jnp:
+        solve = jax.scipy.linalg.solve_triangular
+        return solve(root, rhs, int(transposed), lower=True)
+    if not rhs.size or rhs.flags.f_contiguous:
+        solve = functools.partial(scipy.linalg.solve_triangular, check_finite=False)
+        return solve(root, rhs, int(transposed), lower=True)
+    return blas.dtrsm(1.0, root, rhs.T, side=1, lower=1, trans_a=not transposed).T
+
+
+def solve(root: Float[Array, "n n"], rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    return whiten(root, whiten(root, rhs), transposed=True)
+
+
+def inverse(root: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """Of root rootᵀ, lower."""
+    if namespace(root) is jnp:
+        return solve(root, jnp.eye(len(root), dtype=root.dtype))
+    return lapack.dpotri(root, lower=1)[0]
+
+
+def squares(rows: Float[Array, "n m"]) -> Float[Array, " n"]:
+    return namespace(rows).einsum("nm,nm->n", rows, rows)
+
+
+def spread(rows: Float[Array, "n m"], joint: bool) -> Array:
+    """rows rowsᵀ, or only its diagonal."""
+    return mirrored(outer(rows)) if joint else squares(rows)
+
+
+def root_of(weights: Float[Array, " m"]) -> Float[Array, " m"]:
+    """A square root whose derivative stays finite where a weight underflows."""
+    xp = namespace(weights)
+    positive = weights > xp.finfo(weights.dtype).tiny ** 0.5
+    return xp.where(positive, xp.sqrt(xp.where(positive, weights, 1)), 0)
+
+
+def take(table: Array, rows: Int[Array, " n"]) -> Array:
+    """Rows of either kind of array, at indices of either kind."""
+    return namespace(table, rows).take(table, rows, axis=0, mode="clip")
+
+
+def totals(
+    values: Inexact[Array, "n ..."], groups: Int[Array, " n"], size: int
+) -> Array:
+    """The sum of the rows in each of ``size`` groups."""
+    if is_traced(values, groups):
+        return jax.ops.segment_sum(values, groups, size)
+    parts: tuple[Host, ...] = np.ones(len(groups)), groups, np.arange(len(groups) + 1)
+    return sp.csc_array(parts, (size, len(groups))) @ np.asarray(values)
+
+
+def in_chunks(function: Callable[[Array], T], x: Array, rows: int, uses: object) -> T:
+    """``function(x)``, at most ``rows`` rows at a time; it closes over ``uses``."""
+    if len(x) <= rows:
+        return function(x)
+    count = -(-len(x) // rows)
+    if is_traced(x, uses):
+        even = np.arange(count * -(-len(x) // count)).reshape(count, -1)
+        parts = jax.lax.map(function, jnp.take(x, even, axis=0, mode="clip"))
+        return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: len(x)], parts)
+    with progress("Predicting", iterable=np.array_split(x, count), unit="part") as bar:
+        results = list(map(function, bar))
+    return jax.tree.map(lambda *a: namespace(a).concatenate(a), *results)

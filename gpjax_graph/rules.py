@@ -1,0 +1,76 @@
+"""Every rule that chooses a method. docs/solvers.md states them for users.
+
+They read only sizes, the graph's pattern, the memory budget and 64-bit mode: never a
+parameter's value, a cache or a clock.
+"""
+
+import jax
+
+from gpjax_graph.bases import poles, spectrum, structure
+from gpjax_graph.laplacian import Laplacian
+from gpjax_graph.resources import memory_budget
+
+ALWAYS_EIGEN = 5000
+_SMALLEST_SPARSE = 1000
+# A sparse method factorises many times, and well below the speed of dense algebra.
+_SPARSE_HANDICAP = 200
+# Resolvents map every vertex at a cost per vertex and observation.
+_MOST_MAPPED = 4e7
+
+
+def _beats_eigenpairs(laplacian: Laplacian, width: float, work: float) -> bool:
+    """Whether a sparse factor with this memory and work per entry is the better way."""
+    if not spectrum.can_decompose(laplacian):
+        return True
+    return (
+        jax.config.jax_enable_x64
+        and structure.factor_bytes(laplacian, width) <= memory_budget()
+        and _SPARSE_HANDICAP * work * structure.factor_flops(laplacian)
+        <= laplacian.size**3
+    )
+
+
+def uses_resolvents(laplacian: Laplacian, observations: int = 0) -> bool:
+    return (
+        laplacian.size > ALWAYS_EIGEN
+        and not outgrows_resolvents(laplacian, observations)
+        and _beats_eigenpairs(laplacian, 2.0, 1.0)
+    )
+
+
+def outgrows_resolvents(laplacian: Laplacian, count: int) -> bool:
+    """Whether covariances among ``count`` vertices should come from eigenvectors."""
+    crowded = (
+        3 * count > laplacian.size or 2 * poles.block_bytes(count) > memory_budget()
+    )
+    return crowded and spectrum.can_decompose(laplacian)
+
+
+def uses_precision(laplacian: Laplacian, smoothness: int) -> bool:
+    return laplacian.size >= _SMALLEST_SPARSE and _beats_eigenpairs(
+        laplacian, smoothness**2.0, smoothness**3.0
+    )
+
+
+def eigen_method(size: int, pairs: int, rows: int, even: bool, distinct: bool) -> str:
+    """The fewest operations per step; ``even`` rows share their noise and scale."""
+    cost = {"spectral-gram": rows**3 + 1.5 * rows**2 * pairs}
+    if pairs < rows:
+        cost["spectral-weights"] = 4 * pairs**3 + (not even) * 6 * rows * pairs**2
+    if even and distinct and pairs == size:
+        unseen = size - rows
+        cost["spectral-complement"] = 3 * unseen**3 + 6 * unseen**2 * pairs
+    return min(cost, key=cost.__getitem__)
+
+
+def whole_smoothnesses(laplacian: Laplacian, observations: int) -> list[int]:
+    """What the estimators try with the precision solver; none, to fit it freely."""
+    if laplacian.size <= ALWAYS_EIGEN or laplacian.size * observations <= _MOST_MAPPED:
+        return []
+    return [
+        nu
+        for nu in (1, 2, 3)
+        if uses_precision(laplacian, nu)
+        and (nu == 1 or structure.factor_bytes(laplacian, nu**2.0) <= memory_budget())
+        and (nu == 1 or nu**3 * structure.factor_flops(laplacian) <= 2e11)
+    ]

@@ -1,0 +1,279 @@
+"""Every solver against the dense formula, however it is called or stored."""
+
+import functools
+import os
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import gpjax as gpx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import paramax
+import pytest
+import threadpoolctl
+from gpjax.parameters import NonNegativeReal
+from helpers import assert_close, assert_moments, grid, random_graph
+
+from gpjax_graph import Fixed, GraphKernel, GraphPrior, clear_cache
+from gpjax_graph.latent import base
+from gpjax_graph.linalg import dense
+
+GRAPH, RNG, JITTER = random_graph(60), np.random.default_rng(0), 1e-6
+SHUFFLED, REPEATS = RNG.permutation(60), RNG.integers(57, size=40)
+VALUES, VECTORS = np.linalg.eigh(GRAPH.laplacian().toarray())
+VALUES[:3] = 0
+# Lengthscale, variance, smoothness, noise, mean, and the variance of any other term.
+POINT = np.array([2.0, 1.5, 1.7, 0.4, 0.3, 0.6])
+POINTS = np.stack([POINT, POINT * [30, 2, 1.5, 0.5, -1, 0.3]])
+
+
+class Case(NamedTuple):
+    solver: str
+    seen: np.ndarray
+    kernel: tuple = ()  # options, as pairs
+    whole: int = 0  # a frozen smoothness
+    uneven: bool = False  # noise that differs by row
+    others: tuple = ()  # further terms of a sum
+    atol: float = 1e-8
+
+
+VERTEX, TRUNCATED = ("normalise", "vertex"), ("num_eigenpairs", 10)
+CASES = {
+    "gram": Case("spectral-gram", REPEATS[:20], uneven=True),
+    "gram by vertex": Case("spectral-gram", SHUFFLED[:54], (VERTEX,)),
+    "complement": Case("spectral-complement", SHUFFLED[:54]),
+    "weights": Case("spectral-weights", SHUFFLED[:50], (TRUNCATED,)),
+    "uneven weights": Case("spectral-weights", REPEATS, (TRUNCATED,), uneven=True),
+    "resolvent": Case("resolvent", REPEATS[:20], (("basis", "resolvent"),), atol=2e-4),
+    "precision 1": Case("precision", SHUFFLED[:54], whole=1, atol=1e-7),
+    "precision 3": Case("precision", REPEATS, whole=3, uneven=True, atol=1e-6),
+    "dense": Case("dense", REPEATS[:20], others=("rbf",)),
+}
+each_case = pytest.mark.parametrize("name", CASES)
+
+
+def inputs(vertices):
+    """The vertex, and two covariates that depend on it."""
+    return np.column_stack([vertices, np.sin(vertices), np.cos(vertices / 3)])
+
+
+TEST = inputs(np.array([59, 3, 3, 58, 20, 41]))
+
+
+def data_of(case):
+    noise = np.random.default_rng(1).standard_normal((len(case.seen), 2))
+    return gpx.Dataset(inputs(case.seen), np.sin(case.seen[:, None] / 7) + 0.5 * noise)
+
+
+def stddev_of(case, p):
+    return p[3] * np.linspace(0.2, 1, len(case.seen)) if case.uneven else p[3]
+
+
+def other_kernel(name, variance):
+    return gpx.kernels.RBF([1], variance=NonNegativeReal(variance))
+
+
+def other_matrix(name, variance, x):
+    return variance * jnp.exp(-((x[:, 1, None] - x[:, 1]) ** 2) / 2)
+
+
+def model_at(case, p):
+    nu = Fixed(case.whole) if case.whole else p[2]
+    kernel = GraphKernel(GRAPH, [0], p[0], p[1], nu, **dict(case.kernel))
+    for name in case.others:
+        kernel += other_kernel(name, p[5])
+    solver = "precision" if case.whole else "auto"
+    prior = GraphPrior(kernel, gpx.mean_functions.Constant(p[4]), JITTER, solver)
+    return prior * gpx.likelihoods.Gaussian(NonNegativeReal(stddev_of(case, p)))
+
+
+def prior_covariance(case, p, x):
+    options, nu = dict(case.kernel), case.whole or p[2]
+    kept = slice(options.get("num_eigenpairs"))
+    weights = (1 + VALUES[kept] * p[0] ** 2 / (2 * nu)) ** -nu
+    matrix = (VECTORS[:, kept] * weights) @ VECTORS[:, kept].T
+    scale = matrix.diagonal() if "normalise" in options else matrix.diagonal().mean()
+    scale = jnp.broadcast_to(scale, 60) ** -0.5
+    vertices = x[:, 0].astype(int)
+    matrix = (p[1] * scale[:, None] * matrix * scale)[np.ix_(vertices, vertices)]
+    return matrix + sum(other_matrix(name, p[5], x) for name in case.others)
+
+
+def by_formula(case, p):
+    data, n = data_of(case), len(case.seen)
+    prior = prior_covariance(case, p, np.vstack([data.X, TEST]))
+    noisy = prior[:n, :n] + jnp.eye(n) * (stddev_of(case, p) ** 2 + JITTER)
+    inverse, residual = jnp.linalg.inv(noisy), data.y - p[4]
+    alpha, gain = inverse @ residual, prior[n:, :n] @ inverse
+    covariance = prior[n:, n:] - gain @ prior[:n, n:] + JITTER * np.eye(len(TEST))
+    logdet, own = jnp.linalg.slogdet(2 * np.pi * noisy)[1], inverse.diagonal()
+    return {
+        "evidence": -jnp.sum(residual * alpha) / 2 - logdet,
+        "loo": (jnp.log(own / (2 * np.pi)) - alpha.T**2 / own).ravel() / 2,
+        "mean": (p[4] + gain @ residual).T.ravel(),
+        "variance": jnp.tile(covariance.diagonal(), 2),
+        "covariance": jnp.kron(np.eye(2), covariance),
+    }
+
+
+def results(posterior, x=TEST):
+    marginal = posterior(x, covariance="diagonal")
+    return {
+        "evidence": posterior.log_marginal_likelihood,
+        "loo": posterior.loo(),
+        "mean": marginal.mean,
+        "variance": marginal.variance,
+        "covariance": posterior(x).covariance(),
+    }
+
+
+def by_solver(case, p):
+    return results(model_at(case, p).condition(data_of(case)))
+
+
+def derivatives(function, case):
+    """At both points: the evidence's gradient and Hessian, and the rest's gradient."""
+
+    def rest(p):
+        values = function(case, p)
+        return sum(jnp.sum(jnp.sin(v)) for k, v in values.items() if k != "evidence")
+
+    def at(p):
+        gradient = jax.grad(lambda p: function(case, p)["evidence"])
+        return (
+            function(case, p),
+            gradient(p),
+            jax.jacfwd(gradient)(p),
+            jax.grad(rest)(p),
+        )
+
+    return jax.jit(jax.vmap(at))(POINTS)
+
+
+@functools.cache
+def expected(name):
+    return jax.jit(lambda p: by_formula(CASES[name], p))(POINT)
+
+
+@functools.cache
+def posterior_of(name):
+    return model_at(CASES[name], POINT).condition(data_of(CASES[name]))
+
+
+def assert_agrees(actual, wanted, atol):
+    """To ``atol`` times the size of each array, or of 1 if that is larger."""
+    pairs = zip(*map(jax.tree.leaves, (actual, wanted)), strict=True)
+    for ours, theirs in pairs:
+        assert_close(ours, theirs, atol * max(np.abs(theirs).max(), 1))
+
+
+@each_case
+def test_eager_values(name):
+    assert posterior_of(name).solver == CASES[name].solver
+    assert_agrees(results(posterior_of(name)), expected(name), CASES[name].atol)
+
+
+@each_case
+def test_values_and_derivatives_under_jit_and_vmap(name):
+    ours, theirs = (derivatives(f, CASES[name]) for f in (by_solver, by_formula))
+    assert_agrees(ours, theirs, 10 * CASES[name].atol)
+
+
+@each_case
+def test_a_traced_posterior_and_traced_rows_change_nothing(name):
+    posterior = posterior_of(name)
+    compiled = jax.jit(lambda p, x: (results(p, x), results(posterior, x)))
+    assert_agrees(compiled(posterior, TEST), [results(posterior)] * 2, 1e-9)
+
+
+@each_case
+def test_the_path_of_an_accelerator_gives_the_same(name, monkeypatch):
+    wanted, case = results(posterior_of(name)), CASES[name]
+    step = jax.value_and_grad(lambda p: by_solver(case, p)["evidence"])
+    slopes = jax.jit(step)(POINT)
+    monkeypatch.setattr(dense, "on_cpu", lambda: False)
+    compiled = jax.jit(lambda p: (by_solver(case, p), step(p)))
+    assert_agrees(compiled(POINT), (wanted, slopes), 1e-8)
+
+
+@each_case
+def test_predictions_in_chunks(name, monkeypatch):
+    monkeypatch.setattr(base, "_CHUNK", 70)
+    posterior = model_at(CASES[name], POINT).condition(data_of(CASES[name]))
+
+    def variance(x):
+        return posterior(x, covariance="diagonal").variance
+
+    for run in variance, jax.jit(variance):
+        assert_agrees(run(TEST), expected(name)["variance"], CASES[name].atol)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "dense"])
+def test_samples_have_the_exact_moments(name):
+    case, posterior, key = CASES[name], posterior_of(name), jax.random.key(1)
+    wanted = expected(name)
+    samples = posterior.sample_approx(10_000, key)(TEST)
+    assert_moments(samples, wanted["mean"], wanted["covariance"])
+    samples = posterior.prior.sample_approx(10_000, key)(TEST)
+    assert_moments(samples, POINT[4], prior_covariance(case, POINT, TEST))
+
+    def few(p, key, x):
+        return model_at(case, p).sample_approx(2, data_of(case), key)(x)
+
+    assert_close(jax.jit(few)(POINT, key, TEST), few(POINT, key, TEST), 1e-7)
+
+
+def test_after_clear_cache_and_from_two_threads():
+    before = {name: results(posterior_of(name)) for name in CASES}
+    settings = threadpoolctl.threadpool_info()
+    clear_cache()
+    with ThreadPoolExecutor(2) as pool:
+        twice = [CASES[name] for name in CASES for _ in range(2)]
+        again = list(pool.map(lambda case: by_solver(case, POINT), twice))
+    for k, name in enumerate(CASES):
+        after = results(posterior_of(name)), *again[2 * k : 2 * k + 2]
+        assert_agrees(after, [before[name]] * 3, 1e-9)
+    assert threadpoolctl.threadpool_info() == settings
+
+
+LOADER = """
+import pickle, sys, jax, numpy as np
+jax.config.update("jax_enable_x64", True)
+key = jax.random.key(0)
+found = [
+    (p(x).mean, p(x).variance, p.loo(), s and p.sample_approx(1, key)(x))
+    for p, x, s in pickle.load(sys.stdin.buffer)
+]
+sys.stdout.buffer.write(pickle.dumps(jax.tree.map(np.asarray, found)))
+"""
+
+
+def test_pickled_into_a_process_with_other_threads():
+    # A square grid's eigenvalues repeat, so its eigenvectors follow the round-off.
+    seen = np.random.default_rng(0).permutation(400)[:380, None].astype(float)
+    prior = GraphPrior(
+        GraphKernel(grid(20), lengthscale=4.0), gpx.mean_functions.Zero()
+    )
+    noise = gpx.likelihoods.Gaussian(paramax.non_trainable(NonNegativeReal(0.1)))
+    square = (prior * noise).condition(gpx.Dataset(seen, np.sin(seen / 30)))
+    stored = [(posterior_of(name), TEST, name != "dense") for name in CASES]
+    stored.append((square, np.arange(0.0, 400, 7)[:, None], True))
+    found = [
+        pickle.loads(
+            subprocess.run(
+                [sys.executable, "-c", LOADER],
+                input=pickle.dumps(stored),
+                stdout=subprocess.PIPE,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": threads},
+                check=True,
+            ).stdout
+        )
+        for threads in "12"
+    ]
+    assert_agrees(*found, 1e-7)
+    here = [(p(x).mean, p(x).variance, p.loo()) for p, x, _ in stored]
+    assert_agrees([row[:3] for row in found[1]], here, 1e-9)
