@@ -21,11 +21,35 @@ def run(program, folder):
     return done.stdout
 
 
+# What each example must print: a pattern, and the range of the number in it.
+CLAIMS = {
+    "aggregated_features": [
+        ("own features: .* (.*)", 0.9, 2),
+        ("aggregated .* (.*)", 0, 0.6),
+    ],
+    "barbell": [(r"before.* RMSE (\S*),", 0.8, 2), (r"after.* RMSE (\S*),", 0, 0.6)],
+    "classification": [
+        (r"only: accuracy (\S*),", 0.8, 1),
+        (r"features: accuracy (\S*),", 0.85, 1),
+    ],
+    "counts": [("Smoothed rate: RMSE (.*)", 0, 0.8)],
+    "graph_and_time": [(r"RMSE (\S*),", 0, 0.1)],
+    "large_network": [
+        (r"lengthscale +(\S*)", 52, 68),
+        (r"obs_stddev +(\S*)", 0.09, 0.11),
+    ],
+    "named_vertices": [(r"R² (\S*),", 0.1, 1)],
+    "thompson_sampling": [(r"56 tried.* (\S*) off", 0, 0.2)],
+}
+
+
 @pytest.mark.parametrize(
     "example", sorted(ROOT.glob("examples/*.py")), ids=lambda p: p.name
 )
 def test_example(example, tmp_path):
-    assert run(example, tmp_path)
+    printed = run(example, tmp_path)
+    for pattern, low, high in CLAIMS[example.stem]:
+        assert low <= float(re.search(pattern, printed)[1]) <= high, printed
     for picture in re.findall(r'savefig\("(.*?)"', example.read_text()):
         assert (tmp_path / picture).stat().st_size > 10_000
 

@@ -13,7 +13,6 @@ from jaxtyping import Float
 
 from gpjax_graph.checks import is_traced
 from gpjax_graph.latent.base import Factor, Field, Solution, Source
-from gpjax_graph.latent.eigen import Complement
 from gpjax_graph.linalg import dense, host
 from gpjax_graph.typing import Array, Host, Scalar, T
 
@@ -37,7 +36,7 @@ class Solved(NamedTuple):
 
     def evidence(self) -> Scalar:
         residual, alpha, _ = self.solution
-        return _log_density(self.factor.logdet, (residual * alpha).sum(), alpha.shape)
+        return log_density(self.factor.logdet, (residual * alpha).sum(), alpha.shape)
 
     def slopes(self) -> Problem:
         """The gradient of the evidence, in the shape of the problem."""
@@ -45,7 +44,7 @@ class Solved(NamedTuple):
         return Problem(*self.factor.slopes(self.solution, alpha.shape[1]), -alpha)
 
 
-def _log_density(logdet: Scalar, misfit: Scalar, shape: tuple[int, ...]) -> Scalar:
+def log_density(logdet: Scalar, misfit: Scalar, shape: tuple[int, ...]) -> Scalar:
     rows, columns = shape
     return -0.5 * (misfit + columns * (logdet + rows * np.log(2 * np.pi)))
 
@@ -138,14 +137,3 @@ def traced_evidence(problem: Problem) -> Scalar:
     return host.with_rule(
         lambda *v: dense.exported(on_host(False, *v)[0]), rule, *values
     )
-
-
-def complete_evidence(
-    field: Complement, noise: Array, y: Float[Host, "n p"], level: Scalar
-) -> Scalar:
-    """With a constant mean. Projecting fixed data once leaves O(m) work per step."""
-    centre = y.mean(axis=0)
-    both = field.basis.project(field.vertices, np.c_[np.ones(len(y)), y - centre])
-    factor = field.factor(noise)
-    white = factor.whitened(both[:, 1:] + both[:, :1] * (centre - level))
-    return _log_density(factor.logdet, (white**2).sum(), y.shape)

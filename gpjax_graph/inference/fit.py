@@ -18,7 +18,7 @@ from gpjax_graph.linalg import dense
 from gpjax_graph.resources import require_memory
 from gpjax_graph.typing import Given, T
 
-_MANY_ROWS = 2000  # beyond this the evidence has one peak, and starts are dear
+_MANY_ROWS = 500  # beyond this the evidence has one peak, and starts are dear
 
 
 def fit(

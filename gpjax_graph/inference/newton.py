@@ -39,7 +39,8 @@ class Climb:
     def __init__(self, objective: Objective, box: Box, start: Vector) -> None:
         self.objective, self.box, self.radius = objective, box, 2.0
         self.point, self.value = np.clip(start, box.low, box.high), -np.inf
-        self.correction, self.converged = np.zeros((len(start),) * 2), False
+        self.gradient, self.converged = np.zeros(len(start)), False
+        self.information, self.correction = np.zeros((2, len(start), len(start)))
         self.done = not self._move(self.point, *objective(self.point))
 
     def _move(self, point: Vector, value: float, slopes: Callable[[], Slopes]) -> bool:

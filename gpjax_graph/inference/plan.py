@@ -89,7 +89,7 @@ def _is_graph_kernel(kernel: AbstractKernel) -> bool:
 def precision_obstacle(kernel: AbstractKernel) -> str | None:
     """What the precision solver needs that this kernel lacks, if anything."""
     line = "kernel = GraphKernel(graph, smoothness=Fixed(2))"
-    if type(kernel) is not GraphKernel or not _is_graph_kernel(kernel):
+    if type(kernel) is not GraphKernel or not isinstance(kernel.domain, StaticDomain):
         return f"a GraphKernel on a concrete graph, alone: {line}"
     if frozen_whole_value(kernel.smoothness) not in (1, 2, 3):
         return f"a smoothness of 1, 2 or 3, frozen before the prior is built: {line}"

@@ -5,6 +5,7 @@ from typing import Literal
 
 import gpjax as gpx
 import jax
+import jax.numpy as jnp
 import lineax as lx
 import numpy as np
 import numpy.typing as npt
@@ -86,7 +87,7 @@ class GraphPosterior(Posterior):
             raise AttributeError(f"The {self.solver} solver has no cholesky_factor.")
         factor = self.solved.factor
         assert isinstance(factor, GramFactor)
-        return dense.exported(factor.root)
+        return jnp.tril(factor.root)
 
     @property
     def log_marginal_likelihood(self) -> Float[Array, ""]:
@@ -100,9 +101,8 @@ class GraphPosterior(Posterior):
             and type(mean) in (Constant, Zero)
             and not is_traced(y)
         ):
-            return evidence.complete_evidence(
-                field, noise, y, dense.plain(mean.constant)
-            )
+            level = dense.plain(mean.constant)
+            return evidence.log_density(*field.terms(noise, y, level), y.shape)
         return evidence.traced_evidence(problem)
 
     def loo(self) -> Float[Array, " np"]:

@@ -23,7 +23,7 @@ def _exponentials(values: Float[Host, " m"]) -> Float[Host, "k last"]:
         return np.empty((0, 0))
     rates = np.r_[0, np.geomspace(0.01 / above[-1], 40 / above[0], 150)]
     _, sizes, directions = scipy.linalg.svd(np.exp(-np.outer(rates, above)), False)
-    return directions[sizes > 1e-15 * sizes[0]]
+    return directions[sizes > 1e-14 * sizes[0]]
 
 
 def _from_logs(logs: Float[Array, " m"]) -> Float[Array, " m"]:

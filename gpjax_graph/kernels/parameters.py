@@ -12,7 +12,7 @@ from gpjax_graph.typing import Array, Given, Host, Parameter
 
 
 def scalar(parameter: Parameter) -> Array:
-    value = dense.plain(parameter)
+    value: Array = dense.plain(parameter)
     return (value if is_traced(value) else np.asarray(value, float)).reshape(())
 
 
@@ -42,7 +42,7 @@ def positive(
             )
         if not (np.isfinite(value) & ((value > 0) | (zero and wrapped and value == 0))):
             raise ValueError(f"{name} must be positive and finite; got {value.item()}.")
-    if wrapped:
+    if isinstance(given, paramax.AbstractUnwrappable):
         return given
     if value is not None and not shape:
         return wrapper(float(value))  # as GPJax's own are, so they share compilations

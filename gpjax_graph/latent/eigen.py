@@ -9,6 +9,7 @@ import dataclasses
 from typing import Self
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -16,7 +17,7 @@ from gpjax_graph.bases.eigen import EigenBasis
 from gpjax_graph.latent.base import Factor, Field, Solution, chunk_for, noise_slopes
 from gpjax_graph.latent.gram import BasisField
 from gpjax_graph.linalg import dense
-from gpjax_graph.typing import Array, Given, Scalar
+from gpjax_graph.typing import Array, Given, Host, Scalar
 
 
 class EigenField(BasisField):
@@ -33,6 +34,30 @@ class Complement(EigenField):
 
     def factor(self, noise: Array) -> "ComplementFactor":
         return ComplementFactor(self, noise)
+
+    def unseen(self) -> Float[Array, "k m"]:
+        size, seen = len(self.coefficients), len(self.vertices)
+        counts = dense.totals(np.ones(seen), self.vertices, size)
+        return self.basis.rows(counts.argsort(stable=True)[: size - seen])
+
+    def terms(self, noise: Array, y: Host, level: Scalar) -> tuple[Array, Array]:
+        """log det Σ and rᵀΣ⁻¹r in JAX, for a constant mean.
+
+        Projecting fixed data once leaves a step no pass over all the eigenvectors.
+        """
+        centre, unseen = y.mean(axis=0), self.unseen()
+        both = self.basis.project(self.vertices, np.c_[np.ones(len(y)), y - centre])
+        projected = both[:, 1:] + both[:, :1] * (centre - level)
+        total = self.coefficients + noise.mean()
+        logdet = jnp.log(total).sum()
+        if len(unseen):
+            matrix = jnp.einsum(
+                "km,jm->kj", unseen / total, unseen, precision="highest"
+            )
+            pull = dense.product(unseen, projected / total[:, None])
+            correction, fill = dense.logdet_and_solve(matrix, dense.exported(pull))
+            logdet, projected = logdet + correction, projected - (fill.T @ unseen).T
+        return logdet, (projected.T**2 / total).sum()
 
 
 class Weights(EigenField):
@@ -83,29 +108,22 @@ class ComplementFactor(_EigenFactor):
 
     def __init__(self, field: Complement, noise: Float[Array, " n"]) -> None:
         super().__init__(field, noise)
-        size, xp = len(self.weights), dense.namespace(self.weights, noise)
-        counts = dense.totals(np.ones(len(noise)), field.vertices, size)
-        unseen = self.basis.rows(counts.argsort(stable=True)[: size - len(noise)])
-        self.total = self.weights + noise.mean()
-        self.scaled = unseen / self.total**0.5
-        self.root = dense.cholesky(dense.outer(self.scaled))
-        self.logdet = xp.log(self.total).sum() + dense.logdet(self.root)
-
-    def whitened(self, projected: Float[Array, "m p"]) -> Float[Array, "m p"]:
-        """From Uᵀr to a vector whose squares add up to rᵀΣ⁻¹r."""
-        white = projected / self.total[:, None] ** 0.5
-        fill = dense.solve(self.root, dense.product(self.scaled, white))
-        return white - dense.product(fill.T, self.scaled).T
+        self.total, self.unseen = self.weights + noise.mean(), field.unseen()
+        self.root = dense.cholesky(dense.outer(self.unseen / self.total**0.5))
+        logs = dense.namespace(self.total).log(self.total)
+        self.logdet = logs.sum() + dense.logdet(self.root)
 
     def solve(self, residual: Array) -> Solution:
-        white = self.whitened(self.basis.project(self.field.vertices, residual))
-        state = white / self.total[:, None] ** 0.5
-        return Solution(residual, self.basis.expand(self.field.vertices, state), state)
+        vertices, total = self.field.vertices, self.total[:, None]
+        projected = self.basis.project(vertices, residual)
+        fill = dense.solve(self.root, dense.product(self.unseen, projected / total))
+        state = (projected - dense.product(self.unseen.T, fill)) / total
+        return Solution(residual, self.basis.expand(vertices, state), state)
 
     @dense.lazy
     def _lost(self) -> Float[Array, "k m"]:
         """UᵀΣ⁻¹U = diag(1 / total) - lostᵀ lost."""
-        return dense.whiten(self.root, self.scaled) / self.total**0.5
+        return dense.whiten(self.root, self.unseen) / self.total
 
     def inverse_diagonal(self) -> Float[Array, " n"]:
         rows = self.basis.rows(self.field.vertices)

@@ -26,6 +26,7 @@ from gpjax_graph.resources import progress
 from gpjax_graph.typing import Array, Host, Scalar, T
 
 Owner = TypeVar("Owner")
+Pair = tuple[Array, Array]
 
 
 def on_cpu() -> bool:
@@ -127,11 +128,11 @@ def mirrored(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
 
 
 def cholesky(lower: Float[Array, "n n"], diagonal: Scalar = 0.0) -> Float[Array, "n n"]:
-    """Of the matrix plus ``diagonal``, which it may overwrite; NaN if that fails."""
+    """Of the matrix plus ``diagonal``, in its lower triangle; NaN if that fails."""
     if namespace(lower, diagonal) is jnp:
         return jnp.linalg.cholesky(lower + jnp.diag(jnp.full(len(lower), diagonal)))
     np.einsum("ii->i", lower)[:] += diagonal
-    root, failed = lapack.dpotrf(lower, lower=1, overwrite_a=1)
+    root, failed = lapack.dpotrf(lower, lower=1, clean=0, overwrite_a=1)
     return np.full_like(root, np.nan) if failed else root
 
 
@@ -161,6 +162,21 @@ def inverse(root: Float[Array, "n n"]) -> Float[Array, "n n"]:
     if namespace(root) is jnp:
         return solve(root, jnp.eye(len(root), dtype=root.dtype))
     return lapack.dpotri(root, lower=1)[0]
+
+
+@jax.custom_jvp
+def logdet_and_solve(matrix: Float[Array, "n n"], rhs: Array) -> Pair:
+    """Its derivative needs one inverse, a third of differentiating the Cholesky."""
+    root = jnp.linalg.cholesky(matrix)
+    return logdet(root), solve(root, rhs)
+
+
+@logdet_and_solve.defjvp
+def _(at: Pair, step: Pair) -> tuple[Pair, Pair]:
+    root = jnp.linalg.cholesky(at[0])
+    solution = solve(root, at[1])
+    change = jnp.sum(inverse(root) * step[0]), solve(root, step[1] - step[0] @ solution)
+    return (logdet(root), solution), change
 
 
 def squares(rows: Float[Array, "n m"]) -> Float[Array, " n"]:

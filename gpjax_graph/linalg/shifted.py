@@ -18,7 +18,6 @@ from gpjax_graph.typing import Array, Host, Scalar, Sparse
 # log det(L + tI) is analytic within π of the real u axis, so a polynomial through its
 # values and slopes at nearby nodes converges fast, and a whole fit needs few of them.
 _SPACING = 0.46
-_STENCIL = 8
 # Errors grow like 1e-16 times λmax / t, unless the factor is grounded.
 _GROUNDED_CONDITION, _MOST_CONDITION = 1e6, 1e9
 
@@ -103,7 +102,8 @@ class ShiftedLaplacian:
     def _at(self, u: float, power: int, order: int) -> list[float]:
         if not math.isfinite(v := u - math.log(self._unit)):
             return [math.nan] * 2
-        nodes = math.floor(v / _SPACING) + 1 + np.arange(_STENCIL) - _STENCIL // 2
+        reach = 3 if power == 1 else 4  # each derivative costs a digit
+        nodes = math.floor(v / _SPACING) + 1 + np.arange(-reach, reach)
         nodes = nodes[np.argsort(np.abs(nodes * _SPACING - v))]  # for stability
         with progress("Normaliser", iterable=nodes.tolist()) as bar:
             table = np.ravel([self._node(node) for node in bar])
