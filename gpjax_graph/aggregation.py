@@ -23,6 +23,7 @@ from gpjax_graph.graph import (
     as_numbered_graph,
     in_vertex_order,
 )
+from gpjax_graph.labels import unmasked
 from gpjax_graph.typing import Array, Given, Host, Parameter, PerVertex, Scalar
 
 __all__ = [
@@ -188,7 +189,7 @@ def _pairs_with_self(graph: Graph) -> Int[Host, "2 E"]:
 
 def _as_floats(x: Given[npt.ArrayLike]) -> Inexact[Array, "..."]:
     if not isinstance(x, jax.Array):
-        x = np.asarray(x)
+        x = unmasked(x)
         x = jnp.asarray(x.astype(float) if x.dtype == object else x)
     return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
 

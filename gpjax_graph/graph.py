@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import TypeAlias
 
 import jax
@@ -12,8 +12,10 @@ import numpy.typing as npt
 import scipy.sparse as sp
 from jaxtyping import Float, Int, Shaped
 
+from gpjax_graph import tables
 from gpjax_graph.checks import listing
-from gpjax_graph.labels import Labels, as_labels, distinct
+from gpjax_graph.edges import Symmetrise, undirected
+from gpjax_graph.labels import Labels, as_labels, distinct, refuse_lookalikes
 from gpjax_graph.matrices import as_sparse, content_digest, resolution_of
 from gpjax_graph.typing import (
     Array,
@@ -32,7 +34,9 @@ class Graph:
     """An immutable undirected graph. Weights are similarities, not distances.
 
     Build one with ``from_networkx``, ``from_edges`` or ``from_adjacency``. When the
-    labels are exactly 0..N-1, vertex i is label i.
+    labels are exactly 0..N-1, vertex i is label i. For directed edges, each takes
+    ``symmetrise="mean"``, ``"max"`` or ``"sum"`` of an edge's two directions, where an
+    absent direction weighs 0.
     """
 
     _adjacency: Sparse
@@ -41,6 +45,7 @@ class Graph:
     def __init__(self, adjacency: Sparse, labels: Labels) -> None:
         if not len(labels.values):
             raise ValueError("The graph is empty; it needs at least one vertex.")
+        adjacency.eliminate_zeros()
         vars(self).update(_adjacency=adjacency, _labels=labels)
 
     @classmethod
@@ -50,6 +55,8 @@ class Graph:
         target: Given[Labelled],
         weight: Given[npt.ArrayLike | None] = None,
         vertices: Given[Labelled] = None,
+        *,
+        symmetrise: Given[Symmetrise] = None,
     ) -> "Graph":
         """From the columns of an edge table.
 
@@ -68,22 +75,29 @@ class Graph:
             labels = _labels_from_endpoints(ends)
         else:
             labels = Labels(as_labels(vertices, "vertices"))
-        rows, columns = labels.positions(ends, "the edges").reshape(2, -1)
-        return cls(_undirected(rows, columns, weight, labels, one_way=True), labels)
+        pairs = labels.positions(ends, "the edges").reshape(2, -1)
+        return cls(undirected(pairs, weight, labels, symmetrise, one_way=True), labels)
 
     @classmethod
     def from_adjacency(
-        cls, a: Given[Matrix], labels: Given[Labelled] = None
+        cls,
+        a: Given[Matrix],
+        labels: Given[Labelled] = None,
+        *,
+        symmetrise: Given[Symmetrise] = None,
     ) -> "Graph":
-        """From a symmetric matrix of weights, dense or sparse; zero means no edge.
+        """From a symmetric matrix of weights, dense or sparse; 0 or masked is no edge.
 
-        A pandas table brings its own labels, unless ``labels`` replaces them.
+        A data frame brings its own labels, unless ``labels`` replaces them.
         """
-        if hasattr(a, "columns"):
-            if set(a.columns) == set(a.index):
-                a = a.loc[:, a.index]
-            labels = a.index if labels is None else labels
-        matrix, resolution = as_sparse(a, "adjacency matrix")
+        resolution = 0.0
+        if isinstance(a, np.ma.MaskedArray):
+            a = a.filled(0)
+        elif hasattr(a, "columns"):
+            resolution = resolution_of((table := tables.read(a)).values.dtype)
+            a, names = tables.named_square(table, relabelled=labels is not None)
+            labels = names if labels is None else labels
+        matrix, own = as_sparse(a, "adjacency matrix")
         size = matrix.shape[0]
         given = as_labels(range(size) if labels is None else labels, "labels")
         if len(given) != size:
@@ -91,16 +105,24 @@ class Graph:
                 f"The adjacency matrix has {size:,} rows but there are "
                 f"{len(given):,} labels; give one label per row."
             )
-        known = Labels(given)
-        edges = matrix.tocoo()
-        rows, columns = known.positions(given)[np.array(edges.coords)]
-        return cls(_undirected(rows, columns, edges.data, known, resolution), known)
+        known, edges = Labels(given), matrix.tocoo()
+        pairs = known.positions(given)[np.array(edges.coords)]
+        resolution = max(resolution, own)
+        return cls(
+            undirected(pairs, edges.data, known, symmetrise, False, resolution), known
+        )
 
     @classmethod
-    def from_networkx(cls, g: Given[nx.Graph], weight: Hashable = "weight") -> "Graph":
+    def from_networkx(
+        cls,
+        g: Given[nx.Graph],
+        weight: Hashable = "weight",
+        *,
+        symmetrise: Given[Symmetrise] = None,
+    ) -> "Graph":
         """From any networkx graph, with weights from the attribute ``weight``.
 
-        Parallel edges add. A directed graph must have every edge in both directions.
+        Parallel edges add. A directed graph needs ``symmetrise``, or equal directions.
         """
         if not isinstance(g, nx.Graph):
             raise TypeError(
@@ -119,11 +141,11 @@ class Graph:
                 f"No edge has the attribute {weight!r}. Attributes found: "
                 f"{listing(names) or 'none'}. Pass weight=None to weigh every edge 1."
             )
-        rows, columns = labels.positions(source), labels.positions(target)
-        if not g.is_directed():
-            rows, columns = np.minimum(rows, columns), np.maximum(rows, columns)
-        one_way = not g.is_directed()
-        return cls(_undirected(rows, columns, weights, labels, one_way=one_way), labels)
+        pairs = np.array([labels.positions(source), labels.positions(target)])
+        if g.is_directed():
+            return cls(undirected(pairs, weights, labels, symmetrise), labels)
+        # Each edge is listed once and runs both ways, so there is nothing to merge.
+        return cls(undirected(np.sort(pairs, 0), weights, labels, None, True), labels)
 
     @property
     def num_vertices(self) -> int:
@@ -218,7 +240,7 @@ def as_numbered_graph(graph: Given[GraphLike]) -> Graph:
     if converted is not graph and not converted._labels.are_positions:
         raise ValueError(
             "This networkx graph's nodes are not 0..N-1 (they are "
-            f"{listing(list(graph), 3)}), so vertex numbers would be ambiguous. Use "
+            f"{listing(converted.labels[:4].tolist(), 3)}), so vertex numbers would be ambiguous. Use "
             "graph = gpjax_graph.Graph.from_networkx(g), and graph.index(labels) for "
             "the inputs."
         )
@@ -226,34 +248,15 @@ def as_numbered_graph(graph: Given[GraphLike]) -> Graph:
 
 
 def in_vertex_order(table: Given[PerVertex], graph: Graph, name: str) -> Array:
-    """Per-vertex rows as an array in the order of ``graph.labels``.
-
-    A mapping is read by key, and a pandas object by its index unless that is just
-    0..N-1. Other rows are taken to be in order already.
-    """
-    keys = None
-    if isinstance(table, Mapping):
-        keys, table = list(table), list(table.values())
-    elif hasattr(table, "iloc") and list(table.index) != list(range(len(table))):
-        keys = table.index
-    table = table.toarray() if sp.issparse(table) else table
-    rows = table if isinstance(table, jax.Array) else np.asarray(table)
-    if rows.shape[:1] != (graph.num_vertices,):
-        raise ValueError(
-            f"{name} needs one row per vertex, which makes {graph.num_vertices:,}; got "
-            f"shape {rows.shape}."
-        )
-    if keys is None:
-        return rows
-    positions = graph._labels.positions(keys, f"the index of {name}")
-    if np.bincount(positions).max() > 1:
-        raise ValueError(f"The index of {name} repeats a vertex; list each one once.")
-    return rows[np.argsort(positions)]
+    """Per-vertex rows as a dense array in the order of ``graph.labels``."""
+    values = tables.in_label_order(table, graph._labels, name).values
+    return values.toarray() if sp.issparse(values) else values
 
 
 def _labels_from_endpoints(ends: Shaped[Host, " ends"]) -> Labels:
     labels = Labels(distinct(ends))
     found = labels.values
+    refuse_lookalikes(found)
     if found.dtype != object and not labels.are_positions:
         low, high = found[0], found[-1]
         if low in (0, 1) or 0 <= low <= high < 2 * len(found):
@@ -264,76 +267,3 @@ def _labels_from_endpoints(ends: Shaped[Host, " ends"]) -> Labels:
                 "vertex's label."
             )
     return labels
-
-
-def _checked_weights(
-    weight: Given[npt.ArrayLike | None], count: int, name_edge: Callable[[np.intp], str]
-) -> Float[Host, " edges"]:
-    if weight is None:
-        return np.ones(count)
-    try:
-        weights = np.asarray(weight).astype(float, casting="unsafe")
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"Edge weights must be numbers, with none missing ({error}). Convert or "
-            "fill them, or pass weight=None to weigh every edge 1."
-        ) from None
-    if weights.shape != (count,):
-        raise ValueError(
-            f"weight has shape {weights.shape}; it needs one number for each of the "
-            f"{count:,} edges."
-        )
-    if not (finite := np.isfinite(weights)).all():
-        raise ValueError(
-            f"The weight of edge {name_edge(np.argmin(finite))} is missing or not "
-            "finite. Give every edge a weight, or pass weight=None to weigh each 1."
-        )
-    if (weights < 0).any():
-        raise ValueError(
-            f"The weight of edge {name_edge(np.argmin(weights))} is negative. Weights "
-            "are similarities: drop such edges or use a non-negative transform. If "
-            "this matrix is a Laplacian, pass it straight to the kernel."
-        )
-    return weights
-
-
-def _undirected(
-    rows: Int[Host, " edges"],
-    columns: Int[Host, " edges"],
-    weight: Given[npt.ArrayLike | None],
-    labels: Labels,
-    resolution: float = 0.0,
-    one_way: bool = False,
-) -> Sparse:
-    """The symmetric adjacency. ``one_way`` allows edges listed in one direction."""
-
-    def name(row: np.integer, column: np.integer) -> str:
-        return str(tuple(labels.values[[row, column]].tolist()))
-
-    weights = _checked_weights(weight, len(rows), lambda k: name(rows[k], columns[k]))
-    resolution = max(resolution, resolution_of(getattr(weight, "dtype", float)))
-    shape = (len(labels.values),) * 2
-    ends = np.r_[rows, columns].astype(np.int32), np.r_[columns, rows].astype(np.int32)
-
-    def totals(values: Float[Host, " edges"]) -> Sparse:
-        """Each direction's total, as the real and the imaginary part."""
-        return sp.csr_array((np.r_[values, 1j * values], ends), shape=shape)
-
-    both = totals(weights)
-    forward, backward = both.data.real, both.data.imag
-    larger = np.maximum(forward, backward)
-    unequal = np.abs(forward - backward) > max(8 * resolution, 1e-12) * larger
-    if one_way:
-        # A listed weight of zero differs from a direction that is not listed.
-        listed = both.data if weights.all() else totals(np.ones(len(rows))).data
-        unequal &= (listed.real > 0) & (listed.imag > 0)
-    if unequal.any():
-        k = np.argmax(unequal)
-        row, column = np.searchsorted(both.indptr, k, "right") - 1, both.indices[k]
-        raise ValueError(
-            f"The edges are not symmetric: {name(row, column)} weighs {forward[k]:g} "
-            f"in total but {name(column, row)} weighs {backward[k]:g}. Make the graph "
-            "undirected: list each edge once, or use g.to_undirected() or "
-            "(A + A.T) / 2."
-        )
-    return sp.csr_array((larger, both.indices, both.indptr), shape=shape)

@@ -3,13 +3,27 @@
 import functools
 import itertools
 import numbers
+import re
+import unicodedata
 from collections.abc import Hashable
 
 import numpy as np
+import numpy.typing as npt
 from jaxtyping import Int, Shaped
 
 from gpjax_graph.checks import listing
 from gpjax_graph.typing import Given, Host, Labelled
+
+_WHOLE = re.compile(r"(-?)0*(\d+)(?:\.0*)?")
+
+
+def unmasked(values: Given[npt.ArrayLike]) -> Host:
+    """As an array, in which masked entries are NaN."""
+    if not np.ma.is_masked(values):
+        return np.asarray(values)
+    numeric = np.asarray(values).dtype.kind == "f"
+    data = np.asarray(values) if numeric else np.asarray(values).astype(object)
+    return np.where(np.ma.getmaskarray(values), np.array(np.nan, data.dtype), data)
 
 
 def as_labels(values: Given[Labelled], name: str) -> Shaped[Host, " n"]:
@@ -17,7 +31,7 @@ def as_labels(values: Given[Labelled], name: str) -> Shaped[Host, " n"]:
     if isinstance(values, range):
         values = np.arange(values.start, values.stop, values.step)
     if hasattr(values, "__array__"):
-        array = np.asarray(values)
+        array = unmasked(values)
     else:
         array = np.fromiter(values, dtype=object)
     if array.ndim == 2 and array.shape[1] == 1:
@@ -29,18 +43,28 @@ def as_labels(values: Given[Labelled], name: str) -> Shaped[Host, " n"]:
         )
     if array.dtype.kind == "M":
         array = array.astype("datetime64[us]")
-    if array.dtype == object and all(
-        issubclass(kind, numbers.Real) for kind in set(map(type, array))
-    ):
-        array = np.array(array.tolist())
-    if array.dtype == bool and len(array):
+    kinds = set(map(type, array)) if array.dtype == object else {array.dtype.type}
+    if len(array) and kinds <= {bool, np.bool_}:
         raise ValueError(f"{name} must be labels, not a mask; use labels[mask].")
-    if array.dtype.kind in "iuf":
+    if not all(issubclass(kind, numbers.Real) for kind in kinds):
+        return array.astype(object)
+    for kind in kinds & {float, np.float32, np.float64}:
+        floats = array[[type(x) is kind for x in array]] if len(kinds) > 1 else array
+        _refuse_rounded(floats.astype(kind), name)
+    try:
         with np.errstate(invalid="ignore"):
             whole = array.astype(np.int64)
-        if np.array_equal(whole, array):
-            return whole
-    return array.astype(object)
+    except (OverflowError, ValueError):
+        return array.astype(object)
+    return whole if np.array_equal(whole, array) else array.astype(object)
+
+
+def _refuse_rounded(floats: Host, name: str) -> None:
+    if len(large := floats[np.spacing(np.abs(floats)) > 1]):
+        raise ValueError(
+            f"{name} has floating-point ids such as {large[0]}, which are too large to "
+            "have kept their last digits. Read that column as integers or as text."
+        )
 
 
 def distinct(labels: Shaped[Host, " n"]) -> Shaped[Host, " distinct"]:
@@ -54,6 +78,33 @@ def distinct(labels: Shaped[Host, " n"]) -> Shaped[Host, " distinct"]:
     except TypeError:
         listed = sorted(found, key=repr)
     return np.fromiter(listed, dtype=object)
+
+
+def spelling(label: object) -> str:
+    """Text that is equal for two ways of reading or typing one label."""
+    text = label.decode("latin-1") if isinstance(label, bytes) else str(label)
+    text = " ".join(
+        unicodedata.normalize("NFKC", text).strip("\ufeff\u200b \t\"'").split()
+    )
+    if number := _WHOLE.fullmatch(text):
+        return number[1] + number[2]
+    return text.casefold() if len(text) > 2 else text
+
+
+def refuse_lookalikes(labels: Shaped[Host, " n"]) -> None:
+    """Among distinct labels that were found, not declared."""
+    seen: dict[str, object] = {}
+    for label in labels if labels.dtype == object else ():
+        if isinstance(label, str | bytes | numbers.Real):
+            if not (text := spelling(label)):
+                raise ValueError("A vertex label is blank. Drop or fill those rows.")
+            if (other := seen.setdefault(text, label)) is not label:
+                raise ValueError(
+                    f"The labels {other!r} and {label!r} look like one vertex, written "
+                    "or read in two ways. Read both columns alike, as with dtype=str "
+                    "and skipinitialspace=True, and spell it one way. If they do differ, "
+                    "list every label in vertices=."
+                )
 
 
 def is_missing(label: object) -> bool:
@@ -113,7 +164,7 @@ class Labels:
             or (isinstance(labels, tuple | frozenset) and labels in self._table)
         )
         if single:
-            labels = np.reshape(labels, 1) if hasattr(labels, "ndim") else [labels]
+            labels = labels.reshape(1) if hasattr(labels, "reshape") else [labels]
         labels = as_labels(labels, name)
         found = self._find(labels)
         if (found < 0).any():

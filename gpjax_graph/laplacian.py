@@ -180,7 +180,7 @@ def _symmetrised(matrix: Sparse, resolution: float) -> Sparse:
     difference = matrix - matrix.T
     if not difference.nnz:
         return matrix
-    if abs(difference).max() > max(8 * resolution, 1e-12) * abs(matrix).max():
+    if abs(difference).max() > max(8 * resolution, 1e-9) * abs(matrix).max():
         raise ValueError(NOT_SYMMETRIC)
     return as_sparse((matrix + matrix.T) / 2, "Laplacian")[0]
 

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse as sp
 
-from gpjax_graph.typing import Given, Matrix, Sparse
+from gpjax_graph.labels import unmasked
+from gpjax_graph.typing import Array, Given, Sparse
 
 EPSILON = float(np.finfo(float).eps)
 
@@ -30,10 +31,10 @@ def check_square(shape: tuple[int, ...], name: str) -> None:
         raise ValueError("The graph is empty; it needs at least one vertex.")
 
 
-def as_sparse(matrix: Given[Matrix], name: str) -> tuple[Sparse, float]:
+def as_sparse(matrix: Given[Array | Sparse], name: str) -> tuple[Sparse, float]:
     """A float64 copy with sorted, distinct, non-zero entries, and its resolution."""
     if not (is_jax_sparse(matrix) or sp.issparse(matrix)):
-        matrix = np.asarray(matrix)
+        matrix = unmasked(matrix)
     check_square(matrix.shape, name)
     shape = matrix.shape
     if sp.issparse(matrix):

@@ -50,7 +50,7 @@ def test_values_and_gradients_match_dense_sums(mode, seed):
 
 
 def test_loops_parallel_edges_and_weights_do_not_count():
-    graph = Graph.from_edges([0, 0, 1, 1], [1, 1, 1, 2], [5, 2, 9, 0])
+    graph = Graph.from_edges([0, 0, 1, 1], [1, 1, 1, 2], [5, 2, 9, 0.1])
     assert aggregate_features([1, 10, 100], graph, "sum").tolist() == [11, 111, 110]
     assert_close(aggregate_features(np.full(3, 7), graph), np.full(3, 7.0))
 

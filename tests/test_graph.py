@@ -53,7 +53,7 @@ def test_kernel_refuses_networkx_graph_with_other_labels():
         ["b", "a", "$c$"],
         [(0, 1), (2, 3), (1, 1)],
         [6037, 1001, 48201],
-        [1, "1", 2.5],
+        [1, "one", 2.5],
         list(pd.date_range("2020", periods=3)),
     ],
 )
@@ -114,7 +114,7 @@ def test_weight_attributes():
 def test_directed_graphs_must_be_symmetric():
     path = nx.path_graph(3)
     assert Graph.from_networkx(path.to_directed()) == Graph.from_networkx(path)
-    with pytest.raises(ValueError, match="to_undirected"):
+    with pytest.raises(ValueError, match="symmetrise="):
         Graph.from_networkx(nx.DiGraph([(0, 1)]))
 
 
@@ -145,7 +145,7 @@ def test_bad_graphs(build, message):
 def test_unknown_labels_are_listed_together():
     with pytest.raises(ValueError, match="'x', 'y'"):
         Graph.from_networkx(nx.path_graph("abc")).index(["y", "a", "x"])
-    with pytest.raises(ValueError, match=r"-1.0, 1\.5, 3"):
+    with pytest.raises(ValueError, match=r"-1, 1\.5, 3"):
         Graph.from_networkx(nx.path_graph(3)).index([3, -1, 1.5])
 
 

@@ -45,7 +45,8 @@ def test_prediction_marks_the_observed_vertices():
         GRAPH, [1, 2, 3, 4], [5, 6, 7, 8], observed=["c"], coordinates=POINTS
     )
     assert [colours(ax)[0] for ax in axes] == [1, 5]
-    assert all(ax.lines[-1].get_xydata().tolist() == [[2, 4]] for ax in axes)
+    assert all(ax.collections[-1].get_offsets().tolist() == [[2, 4]] for ax in axes)
+    assert [ax.collections[-1].get_array().tolist() for ax in axes] == [[3], [7]]
 
 
 def test_correlation_and_plain_text_labels():
