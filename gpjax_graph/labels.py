@@ -12,7 +12,7 @@ import numpy.typing as npt
 from jaxtyping import Int, Shaped
 
 from gpjax_graph.checks import listing
-from gpjax_graph.typing import Given, Host, Labelled
+from gpjax_graph.typing import Array, Given, Host
 
 _WHOLE = re.compile(r"(-?)0*(\d+)(?:\.0*)?")
 
@@ -26,7 +26,7 @@ def unmasked(values: Given[npt.ArrayLike]) -> Host:
     return np.where(np.ma.getmaskarray(values), np.array(np.nan, data.dtype), data)
 
 
-def as_labels(values: Given[Labelled], name: str) -> Shaped[Host, " n"]:
+def as_labels(values: Given[Array], name: str) -> Shaped[Host, " n"]:
     """Labels as int64 if all are whole numbers, and otherwise as Python objects."""
     if isinstance(values, range):
         values = np.arange(values.start, values.stop, values.step)
@@ -154,9 +154,7 @@ class Labels:
         nearest = self._order[np.minimum(ranks, count - 1)]
         return np.where(self.values[nearest] == labels, nearest, -1)
 
-    def positions(
-        self, labels: Given[Labelled], name: str = "labels"
-    ) -> Int[Host, " n"]:
+    def positions(self, labels: Given[Array], name: str = "labels") -> Int[Host, " n"]:
         single = (
             isinstance(labels, str | bytes)
             or getattr(labels, "ndim", None) == 0

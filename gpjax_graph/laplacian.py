@@ -176,6 +176,17 @@ def as_laplacian(source: Given[LaplacianLike]) -> Laplacian:
     return _shared(*_with_exact_null_space(matrix, resolution))
 
 
+def normalised(source: Given[LaplacianLike]) -> Laplacian:
+    """The normalised Laplacian of a graph; of a matrix, its form with a unit diagonal."""
+    if isinstance(source, Graph | nx.Graph):
+        return as_laplacian(as_numbered_graph(source).laplacian(normalised=True))
+    if abs((known := as_laplacian(source)).matrix.diagonal().max() - 1) < 1e-12:
+        return known
+    degrees = known.matrix.diagonal()
+    scale = sp.diags_array(np.where(degrees > 0, degrees, np.inf) ** -0.5)
+    return as_laplacian(scale @ known.matrix @ scale)
+
+
 def _symmetrised(matrix: Sparse, resolution: float) -> Sparse:
     difference = matrix - matrix.T
     if not difference.nnz:

@@ -63,6 +63,11 @@ def require_memory(size: int | float, work: str, remedy: str) -> None:
         )
 
 
+def require_draws(size: int, count: int, copies: int = 5) -> None:
+    work = f"{count:,} samples on {size:,} vertices"
+    require_memory(8.0 * copies * size * count, work, "Draw fewer at a time.")
+
+
 def _gigabytes(size: int | float) -> str:
     return f"{size / 1e9:,.0f} GB" if size >= 1e10 else f"{size / 1e9:.2g} GB"
 

@@ -16,6 +16,9 @@ _SMALLEST_SPARSE = 1000
 _SPARSE_HANDICAP = 200
 # Resolvents map every vertex at a cost per vertex and observation.
 _MOST_MAPPED = 4e7
+_MOST_SPARSE_FLOPS = 2e11  # for a smoother model to be worth trying
+# Observations between which the estimators try a learned filter, or a nonlinear kernel.
+FEWEST_FOR_LEARNED, MOST_FOR_NONLINEAR = 100, 4000
 
 
 def _beats_eigenpairs(laplacian: Laplacian, width: float, work: float) -> bool:
@@ -72,5 +75,5 @@ def whole_smoothnesses(laplacian: Laplacian, observations: int) -> list[int]:
         for nu in (1, 2, 3)
         if uses_precision(laplacian, nu)
         and (nu == 1 or structure.factor_bytes(laplacian, nu**2.0) <= memory_budget())
-        and (nu == 1 or nu**3 * structure.factor_flops(laplacian) <= 2e11)
+        and (nu == 1 or nu**3 * structure.factor_flops(laplacian) <= _MOST_SPARSE_FLOPS)
     ]

@@ -103,7 +103,11 @@ def named_square(table: Table, relabelled: bool) -> tuple[Host, Host]:
     if len(columns) == len(values):
         if unnamed or rows is None:
             readings.append((values, _header(columns)))
-        elif counts_rows(columns) or counts_rows(columns, 1) or (relabelled and not readings):
+        elif (
+            counts_rows(columns)
+            or counts_rows(columns, 1)
+            or (relabelled and not readings)
+        ):
             readings.append((values, rows))
     if len(readings) == 2 and not np.array_equal(readings[0][0], values):
         readings = [x for x in readings if np.allclose(x[0], x[0].T, atol=0)]

@@ -51,14 +51,20 @@ CASES = {
     "resolvent": Case("resolvent", REPEATS[:20], (("basis", "resolvent"),), atol=2e-4),
     "precision 1": Case("precision", SHUFFLED[:54], whole=1, atol=1e-7),
     "precision 3": Case("precision", REPEATS, whole=3, uneven=True, atol=1e-6),
-    "dense": Case("dense", REPEATS[:20], others=("rbf",)),
+    "dense": Case("dense", REPEATS[:20], (VERTEX,), others=("rbf", "white", "linear")),
+    "precision by vertex, with all terms": Case(
+        "precision", REPEATS, (VERTEX,), 2, True, ("white", "linear", "constant"), 1e-6
+    ),
+    "complement with all terms": Case(
+        "spectral-complement", SHUFFLED[:54], others=("constant", "white", "linear")
+    ),
 }
 each_case = pytest.mark.parametrize("name", CASES)
 
 
 def inputs(vertices):
-    """The vertex, and two covariates that depend on it."""
-    return np.column_stack([vertices, np.sin(vertices), np.cos(vertices / 3)])
+    """The vertex, and two covariates; the second differs between repeated rows."""
+    return np.column_stack([vertices, np.sin(vertices), np.cos(range(len(vertices)))])
 
 
 TEST = inputs(np.array([59, 3, 3, 58, 20, 41]))
@@ -74,11 +80,21 @@ def stddev_of(case, p):
 
 
 def other_kernel(name, variance):
-    return gpx.kernels.RBF([1], variance=NonNegativeReal(variance))
+    if name == "constant":
+        return gpx.kernels.base.Constant(constant=variance)
+    kinds = {"rbf": (gpx.kernels.RBF, [1]), "linear": (gpx.kernels.Linear, [1, 2])}
+    kind, columns = kinds.get(name, (gpx.kernels.White, [0]))
+    return kind(columns, variance=NonNegativeReal(variance))
 
 
 def other_matrix(name, variance, x):
-    return variance * jnp.exp(-((x[:, 1, None] - x[:, 1]) ** 2) / 2)
+    matrices = {
+        "rbf": np.exp(-((x[:, 1, None] - x[:, 1]) ** 2) / 2),
+        "linear": x[:, 1:] @ x[:, 1:].T,
+        "white": x[:, 0, None] == x[:, 0],
+        "constant": 1.0,
+    }
+    return variance * matrices[name]
 
 
 def model_at(case, p):
@@ -188,6 +204,22 @@ def test_a_traced_posterior_and_traced_rows_change_nothing(name):
     posterior = posterior_of(name)
     compiled = jax.jit(lambda p, x: (results(p, x), results(posterior, x)))
     assert_agrees(compiled(posterior, TEST), [results(posterior)] * 2, 1e-9)
+
+
+@pytest.mark.parametrize("name", ["gram", "dense", "weights"])
+def test_tracing_one_parameter_changes_nothing(name):
+    def run(moved):
+        points = [[*POINT[:k], x, *POINT[k + 1 :]] for k, x in moved.items()]
+        models = [fixed_apart_from_tracers(CASES[name], p) for p in points]
+        return [model.condition(data_of(CASES[name])).loo() for model in models]
+
+    found = jax.jit(run)({k: POINT[k] for k in (1, 3, 5)})
+    assert_agrees(found, [expected(name)["loo"]] * 3, 1e-8)
+
+
+def fixed_apart_from_tracers(case, p):
+    with jax.ensure_compile_time_eval():
+        return model_at(case, p)
 
 
 @each_case

@@ -136,6 +136,19 @@ def test_any_model_ends_where_jax_finds_no_slope(name):
     assert result.evidence > -negative_mll(MODELS[name](), DATA) + 10
 
 
+def test_a_multi_output_model():
+    mixing = gpx.parameters.CoregionalizationMatrix(2, 1, jax.random.key(0))
+    kernel = gpx.kernels.ICMKernel(DiffusionKernel(GRAPH), mixing)
+    model = GraphPrior(kernel, Constant()) * gpx.likelihoods.MultiOutputGaussian(2)
+    data = gpx.Dataset(DATA.X[:40], np.c_[Y, 0.3 * NOISE[::-1] - FIELD][SEEN[:40]])
+    result = fit(model, data)
+    assert_close(result.posterior.log_marginal_likelihood, result.evidence, 1e-6)
+    assert (
+        result.converged
+        and result.model.prior.kernel.coregionalization_matrix.B[0, 1] < 0
+    )
+
+
 def test_frozen_and_bounded_parameters_are_honoured():
     lengthscale = SigmoidBounded(0.7, low=0.5, high=1.5)
     kernel = GraphKernel(GRAPH, None, lengthscale, frozen(0.8), frozen(1.7))

@@ -235,7 +235,7 @@ def test_frozen_smoothness_is_right_or_refused():
     [
         GraphKernel(GRAPH, smoothness=2.0),
         GraphKernel(GRAPH, smoothness=frozen(2.000001)),
-        GraphKernel(GRAPH, smoothness=frozen(2), normalise="vertex"),
+        GraphKernel(GRAPH, smoothness=frozen(2)) + gpx.kernels.RBF(),
         GraphKernel(GRAPH, smoothness=frozen(2), num_eigenpairs=9),
         DiffusionKernel(GRAPH),
     ],

@@ -14,7 +14,7 @@ from gpjax_graph.checks import is_traced, refuse_if
 from gpjax_graph.laplacian import Laplacian
 from gpjax_graph.linalg import dense, host
 from gpjax_graph.linalg.gram import WeightedGram
-from gpjax_graph.resources import require_memory
+from gpjax_graph.resources import require_draws
 from gpjax_graph.typing import Array, Filter, Host, Key, Scalar
 
 _SMALLEST_STORED = 1e7  # multiplications in a Gram matrix
@@ -131,9 +131,7 @@ class EigenBasis(Basis):
         return jnp.sum(dense.product(slope, rows) * rows, axis=0)
 
     def draws(self, c: Array, key: Key, count: int) -> Callable[[Array], Array]:
-        size = len(self.vectors)
-        work = f"{count:,} samples on {size:,} vertices"
-        require_memory(40.0 * size * count, work, "Draw fewer at a time.")
+        require_draws(size := len(self.vectors), count)
         # The symmetric square root, which no choice of eigenvectors can change.
         white = dense.product(self.rows().T, host.white_noise(key, 0, (size, count)))
         return functools.partial(self.expand, weights=dense.root_of(c)[:, None] * white)

@@ -191,5 +191,5 @@ class GraphGP(BaseEstimator):
 
     def _left_out(self) -> tuple[Float[Host, "n p"], Float[Host, " n"]]:
         """Scaled leave-one-out means, and variances with noise."""
-        errors, variances = self.posterior_.loo_errors()
+        errors, variances = self.posterior_.solved.left_out()
         return self._targets - np.asarray(errors), np.asarray(variances)

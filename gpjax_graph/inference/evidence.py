@@ -1,5 +1,7 @@
 """The Gaussian evidence of a field, and its derivatives for JAX."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,11 +10,12 @@ import gpjax as gpx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from gpjax.mean_functions import AbstractMeanFunction, Constant, Zero
+from gpjax.mean_functions import AbstractMeanFunction, Constant, SumMeanFunction, Zero
 from jaxtyping import Float
 
 from gpjax_graph.checks import is_traced
 from gpjax_graph.latent.base import Factor, Field, Solution, Source
+from gpjax_graph.likelihoods import Offset
 from gpjax_graph.linalg import dense, host
 from gpjax_graph.typing import Array, Host, Scalar, T
 
@@ -38,10 +41,17 @@ class Solved(NamedTuple):
         residual, alpha, _ = self.solution
         return log_density(self.factor.logdet, (residual * alpha).sum(), alpha.shape)
 
+    def left_out(self) -> tuple[Float[Array, "n p"], Float[Array, " n"]]:
+        """Each residual minus its mean given the others, and that error's variance."""
+        precision = self.factor.inverse_diagonal()
+        return self.solution.alpha / precision[:, None], 1 / precision
+
     def slopes(self) -> Problem:
         """The gradient of the evidence, in the shape of the problem."""
         alpha = self.solution.alpha
-        return Problem(*self.factor.slopes(self.solution, alpha.shape[1]), -alpha)
+        return Problem(
+            *self.factor.slopes(self.solution, self.solution, alpha.shape[1]), -alpha
+        )
 
 
 def log_density(logdet: Scalar, misfit: Scalar, shape: tuple[int, ...]) -> Scalar:
@@ -50,6 +60,8 @@ def log_density(logdet: Scalar, misfit: Scalar, shape: tuple[int, ...]) -> Scala
 
 
 def noise_of(likelihood: gpx.likelihoods.Gaussian, jitter: float, rows: int) -> Array:
+    if type(likelihood) is not gpx.likelihoods.Gaussian:
+        return dense.plain(likelihood.noise_vector(rows)) + jitter
     stddev = dense.plain(likelihood.obs_stddev)
     if np.size(stddev) not in (1, rows):
         raise ValueError(
@@ -63,6 +75,10 @@ def noise_of(likelihood: gpx.likelihoods.Gaussian, jitter: float, rows: int) -> 
 def mean_at(mean: AbstractMeanFunction, x: Array) -> Float[Array, "n p"]:
     if type(mean) in (Constant, Zero):  # GPJax's would compile for each number of rows
         return np.ones((len(x), 1)) * dense.plain(mean.constant)
+    if type(mean) is Offset:
+        return mean(x)
+    if type(mean) is SumMeanFunction:
+        return functools.reduce(operator.add, (mean_at(m, x) for m in mean.means))
     return dense.plain(
         mean(dense.exported(x) if x.dtype.kind == "f" else jnp.asarray(x))
     )

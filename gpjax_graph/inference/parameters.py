@@ -21,7 +21,14 @@ from gpjax_graph.typing import Array, Given, Host, Parameter
 
 Model: TypeAlias = gpx.gps.JointModel
 _SOFTPLUS = NonNegativeReal, PositiveReal, ReflectedSoftplus
-_POSITIVE = "constant", "lengthscale", "obs_stddev", "smoothness", "variance"
+_POSITIVE: tuple[str, ...] = (
+    "constant",
+    "lengthscale",
+    "obs_stddev",
+    "smoothness",
+    "variance",
+)
+_POSITIVE += "degrees_of_freedom", "dispersion", "likelihood.scale"
 
 
 class Block(NamedTuple):
@@ -57,8 +64,10 @@ class Parameters:
         self._blocks: dict[int, Block] = {}
         self.size = 0
         for k, (path, node) in enumerate(pairs):
-            if not is_frozen(node) and np.size(self._plain[k]):
-                block = _block(jax.tree_util.keystr(path), node, self.size)
+            name = jax.tree_util.keystr(path)
+            # GPJax's latent values are integrated out here.
+            if name != ".latent" and not is_frozen(node) and np.size(self._plain[k]):
+                block = _block(name, node, self.size)
                 self._blocks[k], self.size = block, block.at.stop
         self.blocks = list(self._blocks.values())
 

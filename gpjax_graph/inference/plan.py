@@ -1,22 +1,26 @@
 """Reads a model's structure, applies the rules, and builds the chosen field."""
 
+import operator
 from typing import NamedTuple
 
 import gpjax as gpx
+import jax
 import numpy as np
 from gpjax.kernels import AbstractKernel
 
 from gpjax_graph import rules
 from gpjax_graph.bases.base import span_of
-from gpjax_graph.bases.domain import StaticDomain
 from gpjax_graph.checks import is_traced, require_x64
-from gpjax_graph.kernels import AbstractGraphKernel, GraphKernel
-from gpjax_graph.kernels.parameters import frozen_whole_value
+from gpjax_graph.inference.terms import Terms, is_graph_kernel, parts_of, split
+from gpjax_graph.kernels import GraphKernel
+from gpjax_graph.kernels.parameters import frozen_whole_value, scalar
 from gpjax_graph.latent import dense, eigen
 from gpjax_graph.latent.base import Field, Source
-from gpjax_graph.latent.gram import BasisGram
+from gpjax_graph.latent.gram import BasisGram, GramField
+from gpjax_graph.latent.linear import Linear
 from gpjax_graph.latent.precision import precision_field
-from gpjax_graph.latent.scaled import Scaled
+from gpjax_graph.latent.scaled import Scaled, ScaledGram
+from gpjax_graph.latent.white import White, first_equal
 from gpjax_graph.resources import require_memory
 from gpjax_graph.typing import Array
 
@@ -25,87 +29,137 @@ class Plan(NamedTuple):
     """It never depends on the values of trainable parameters."""
 
     solver: str
+    terms: Terms
     smoothness: int = 0  # for the precision solver
     even: bool = False  # whether all rows share their noise and scale
 
-    def field(self, kernel: AbstractKernel, x: Array) -> Field:
-        source = Source(kernel, x)
-        if self.solver == "dense":
-            return dense.KernelGram(source, dense.covariance(kernel, x, "gram"))
-        if self.solver == "precision":
-            return precision_field(source, self.smoothness)
-        vertices, domain = kernel.vertices_of(x), kernel.domain
-        basis = (
-            domain.basis_for(vertices) if self.solver == "resolvent" else domain.eigen()
-        )
-        parts = {"source": source, "basis": basis, "vertices": vertices}
-        parts["coefficients"] = kernel.coefficients(basis)
-        field: Field
-        if self.solver == "spectral-complement":
-            field = eigen.Complement(**parts)
-        elif self.solver == "spectral-weights":
-            field = eigen.Weights(**parts, even=self.even)
+    def field(
+        self, kernel: AbstractKernel, x: Array, near: Field | None = None
+    ) -> Field:
+        """``near`` is a field on the same rows, whose unchanged parts are reused."""
+        parts, source, known = parts_of(kernel), Source(kernel, x), _parts_within(near)
+        core = [Source(parts[k], x) for k in self.terms.core]
+        if self.solver != "dense":
+            field = self._graph_field(core[0])
         else:
-            field = BasisGram(**parts, span=span_of(kernel.spectral_filter()))
-        if kernel.normalise == "mean":
+            terms = tuple(_gram_term(term, len(parts) > 1, known) for term in core)
+            field = terms[0] if len(terms) == 1 else dense.GramSum(source, terms)
+        for k, columns in self.terms.white:
+            same = [
+                f.groups for f in known if type(f) is White and f.columns == columns
+            ]
+            groups = same[0] if same else first_equal(*[x[:, list(columns)]] * 2)
+            field = White(source, field, columns, k, groups, scalar(parts[k].variance))
+        if self.terms.linear:
+            field = Linear(
+                source, field, self.terms.columns, x, self.terms.variances(kernel)
+            )
+        return field
+
+    def _graph_field(self, source: Source) -> Field:
+        field: Field
+        if self.solver == "precision":
+            field = precision_field(source, self.smoothness)
+        else:
+            field = _basis_gram(source, self.solver == "resolvent")
+            c, vertices = field.coefficients, field.vertices
+            if self.solver == "spectral-complement":
+                field = eigen.Complement(source, source.kernel.domain.eigen(), c, vertices)
+            elif self.solver == "spectral-weights":
+                basis = source.kernel.domain.eigen()
+                field = eigen.Weights(source, basis, c, vertices, self.even)
+        if source.kernel.normalise == "mean":
             return field
-        return Scaled(source, field, field.scales_at(x))
+        return Scaled(source, field, field.scales_at(source.x))
+
+
+def _basis_gram(source: Source, resolvents: bool) -> BasisGram:
+    kernel, vertices = source.kernel, source.kernel.vertices_of(source.x)
+    basis = kernel.domain.basis_for(vertices) if resolvents else kernel.domain.eigen()
+    span = span_of(kernel.spectral_filter())
+    return BasisGram(source, basis, kernel.coefficients(basis), vertices, span)
+
+
+def _gram_term(source: Source, part: bool, known: list[Field]) -> GramField:
+    if is_graph_kernel(kernel := source.kernel):
+        gram = _basis_gram(source, kernel.domain.uses_resolvents(len(source.x)))
+        if kernel.normalise == "mean":
+            return gram
+        return ScaledGram(source, gram, gram.scales_at(source.x))
+    for field in known:
+        if type(field) is dense.KernelGram and _same(field.source.kernel, kernel):
+            return field
+    return dense.KernelGram(
+        source, dense.covariance(kernel, source.x, "gram", part), part
+    )
+
+
+def _same(a: AbstractKernel, b: AbstractKernel) -> bool:
+    (ours, shape), (theirs, other) = map(jax.tree.flatten, (a, b))
+    return bool(operator.eq(shape, other)) and all(map(np.array_equal, ours, theirs))
+
+
+def _parts_within(field: Field | None) -> list[Field]:
+    inner = getattr(field, "terms", [getattr(field, "inner", None)])
+    return (
+        [] if field is None else [field, *(x for f in inner for x in _parts_within(f))]
+    )
 
 
 def choose(prior: gpx.Prior, x: Array, one_noise: bool) -> Plan:
     """The plan for these rows, or an error if none would fit in memory."""
-    kernel, rows = prior.kernel, len(x)
-    if smoothness := precision_smoothness(prior):
-        return Plan("precision", smoothness)
-    if not _is_graph_kernel(kernel):
-        plan = Plan("dense")
+    rows, terms = len(x), split(prior.kernel, x.shape)
+    core = [parts_of(prior.kernel)[k] for k in terms.core]
+    if smoothness := precision_smoothness(prior, core):
+        return Plan("precision", terms, smoothness)
+    if len(core) > 1 or not is_graph_kernel(kernel := core[0]):
+        plan = Plan("dense", terms)
     elif kernel.domain.uses_resolvents(rows):
-        plan = Plan("resolvent")
+        plan = Plan("resolvent", terms)
     else:
-        size, vertices = kernel.num_vertex, kernel.vertices_of(x)
-        pairs = kernel.domain.rank()
-        even = one_noise and kernel.normalise == "mean"
+        vertices = kernel.vertices_of(x)
         distinct = not is_traced(vertices) and len(np.unique(vertices)) == rows
-        plan = Plan(rules.eigen_method(size, pairs, rows, even, distinct), even=even)
+        even = (
+            one_noise and kernel.normalise == "mean" and (distinct or not terms.white)
+        )
+        sizes = kernel.num_vertex, kernel.domain.rank(), rows
+        plan = Plan(rules.eigen_method(*sizes, even, distinct), terms, even=even)
     if plan.solver in ("dense", "resolvent", "spectral-gram"):
-        obstacle = precision_obstacle(kernel)
+        obstacle = precision_obstacle(core)
         remedy = f"The precision solver would do, but needs {obstacle}. " * bool(
             obstacle
         )
         require_memory(
-            (64.0 if plan.solver == "dense" else 40.0) * rows**2,
+            (40.0 + 24 * len(core) * (plan.solver == "dense")) * rows**2,
             f"The Gram matrix of {rows:,} observations",
             remedy + "Or use fewer observations, inducing vertices or num_eigenpairs=.",
         )
     return plan
 
 
-def _is_graph_kernel(kernel: AbstractKernel) -> bool:
-    return isinstance(kernel, AbstractGraphKernel) and isinstance(
-        kernel.domain, StaticDomain
-    )
-
-
-def precision_obstacle(kernel: AbstractKernel) -> str | None:
-    """What the precision solver needs that this kernel lacks, if anything."""
-    line = "kernel = GraphKernel(graph, smoothness=Fixed(2))"
-    if type(kernel) is not GraphKernel or not isinstance(kernel.domain, StaticDomain):
-        return f"a GraphKernel on a concrete graph, alone: {line}"
+def precision_obstacle(core: list[AbstractKernel]) -> str | None:
+    """What the precision solver needs that these terms lack, if anything."""
+    line, kernel = "kernel = GraphKernel(graph, smoothness=Fixed(2))", core[0]
+    if len(core) > 1 or type(kernel) is not GraphKernel or not is_graph_kernel(kernel):
+        return (
+            "a GraphKernel on a concrete graph, plus only Linear and Constant kernels "
+            f"and White ones that read the vertex: {line}"
+        )
     if frozen_whole_value(kernel.smoothness) not in (1, 2, 3):
         return f"a smoothness of 1, 2 or 3, frozen before the prior is built: {line}"
-    if kernel.normalise != "mean" or kernel.domain.num_eigenpairs:
-        return f"normalise='mean' and no num_eigenpairs: {line}"
+    if getattr(kernel.domain, "num_eigenpairs", None):
+        return f"no num_eigenpairs: {line}"
     return None
 
 
-def precision_smoothness(prior: gpx.Prior) -> int | None:
+def precision_smoothness(prior: gpx.Prior, core: list[AbstractKernel]) -> int | None:
     """The smoothness if the precision solver is to be used."""
-    kernel, obstacle = prior.kernel, precision_obstacle(prior.kernel)
+    obstacle = precision_obstacle(core)
     if obstacle and prior.solver == "precision":
         raise ValueError(f"solver='precision' needs {obstacle}")
     if obstacle or prior.solver == "spectral":
         return None
-    smoothness, domain = frozen_whole_value(kernel.smoothness) or 0, kernel.domain
+    smoothness, domain = frozen_whole_value(core[0].smoothness) or 0, core[0].domain
     if prior.solver == "auto" and not (
         domain.basis == "auto" and rules.uses_precision(domain.laplacian, smoothness)
     ):

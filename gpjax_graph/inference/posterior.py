@@ -1,6 +1,7 @@
 """The posterior, whichever solver made it."""
 
 import functools
+import warnings
 from typing import Literal
 
 import gpjax as gpx
@@ -12,18 +13,29 @@ import numpy.typing as npt
 from gpjax.conditioning import Posterior
 from gpjax.distributions import GaussianDistribution
 from gpjax.mean_functions import AbstractMeanFunction, Constant, Zero
-from jaxtyping import Float
+from jaxtyping import Float, Int, Num
 
-from gpjax_graph.checks import check_count, check_option, is_traced
+from gpjax_graph.checks import check_count, check_option, is_traced, listing
 from gpjax_graph.inference import evidence
 from gpjax_graph.inference.evidence import Problem, Solved, mean_at
 from gpjax_graph.inference.plan import Plan, choose
-from gpjax_graph.latent.dense import KernelGram
+from gpjax_graph.inference.propagation import (
+    TOLERANCE,
+    Sweep,
+    converge,
+    first_sites,
+    held_still,
+    problem_of,
+)
+from gpjax_graph.inference.sites import rule_for
+from gpjax_graph.inference.terms import Terms, linear_terms
+from gpjax_graph.latent import dense as any_kernel
+from gpjax_graph.latent.base import Field
 from gpjax_graph.latent.eigen import Complement
-from gpjax_graph.latent.gram import GramFactor
+from gpjax_graph.latent.linear import LinearFactor, features_of
 from gpjax_graph.linalg import dense, host
 from gpjax_graph.resources import require_memory
-from gpjax_graph.typing import Array, Draws, Given, Key
+from gpjax_graph.typing import Array, Draws, Given, Host, Key
 
 _STORED = "prior", "likelihood", "train_data"
 
@@ -46,27 +58,72 @@ class GraphPosterior(Posterior):
     def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update({name: state[name] for name in _STORED})
 
+    @property
+    def is_gaussian(self) -> bool:
+        return isinstance(self.likelihood, gpx.likelihoods.Gaussian)
+
     @dense.lazy
     def plan(self) -> Plan:
-        one_noise = np.size(dense.plain(self.likelihood.obs_stddev)) == 1
+        plain = type(self.likelihood) is gpx.likelihoods.Gaussian
+        one_noise = plain and np.size(dense.plain(self.likelihood.obs_stddev)) == 1
         return choose(self.prior, dense.plain(self.train_data.X), one_noise)
 
     @dense.lazy
-    def problem(self) -> Problem:
+    def _parts(self) -> tuple[Field, Float[Array, "n #p"], Num[Array, "n p"]]:
         x, y = dense.plain((self.train_data.X, self.train_data.y))
-        return Problem(
+        return (
             self.plan.field(self.prior.kernel, x),
-            evidence.noise_of(self.likelihood, self.prior.jitter, len(x)),
-            y - mean_at(self.prior.mean_function, x),
+            mean_at(self.prior.mean_function, x),
+            y,
         )
 
     @dense.lazy
-    def solved(self) -> Solved:
-        return self.problem.solve()
+    def sweep(self) -> Sweep:
+        """The converged sites of a likelihood that is not Gaussian."""
+        field, mean, y = self._parts
+        rule = rule_for(self.likelihood, y)
+        last = converge(field, mean, rule, first_sites(rule, mean))
+        if not is_traced(last.changes) and len(rows := self._unsettled(last)):
+            warnings.warn(
+                f"The sites of rows {listing(rows.tolist())} did not converge, so this "
+                "posterior is unreliable. Is the likelihood log-concave, and the "
+                "prior's variance of a sensible size?",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return last
 
-    def adopt(self, solved: Solved) -> None:
+    @staticmethod
+    def _unsettled(last: Sweep) -> Int[Host, " k"]:
+        return np.flatnonzero(~(np.asarray(last.changes) <= TOLERANCE))
+
+    @property
+    def unconverged(self) -> Int[Host, " k"]:
+        """The rows whose sites did not converge."""
+        return np.zeros(0, int) if self.is_gaussian else self._unsettled(self.sweep)
+
+    @dense.lazy
+    def problem(self) -> Problem:
+        if not self.is_gaussian:
+            return self.solved.problem
+        field, mean, y = self._parts
+        noise = evidence.noise_of(self.likelihood, self.prior.jitter, len(y))
+        return Problem(field, noise, y - mean)
+
+    @dense.lazy
+    def solved(self) -> Solved:
+        if self.is_gaussian:
+            return self.problem.solve()
+        if not is_traced((last := self.sweep).sites):
+            return last.solved
+        return problem_of(*self._parts[:2], held_still(last.sites, self, 0)).solve()
+
+    def adopt(self, found: Solved | Sweep) -> None:
         """Take this posterior's factor from a fit that has just made it."""
-        self.__dict__.update(_lazy_problem=solved.problem, _lazy_solved=solved)
+        if isinstance(found, Sweep):
+            self.__dict__.update(_lazy_sweep=found)
+        else:
+            self.__dict__.update(_lazy_problem=found.problem, _lazy_solved=found)
 
     @property
     def solver(self) -> str:
@@ -85,13 +142,36 @@ class GraphPosterior(Posterior):
     def cholesky_factor(self) -> Float[Array, "n n"]:
         if self.solver != "dense":
             raise AttributeError(f"The {self.solver} solver has no cholesky_factor.")
-        factor = self.solved.factor
-        assert isinstance(factor, GramFactor)
-        return jnp.tril(factor.root)
+        x, noise = self.problem.field.source.x, self.problem.noise
+        gram = any_kernel.covariance(self.prior.kernel, x, "gram")
+        return jnp.linalg.cholesky(gram + jnp.diag(noise))
+
+    @property
+    def coefficients(self) -> GaussianDistribution:
+        """The posterior of the linear terms' coefficients.
+
+        They come in the kernel's order: one per column of each ``Linear`` kernel, and
+        one for each ``Constant``.
+        """
+        (field, _, _), factor, solution = self.solved
+        if isinstance(factor, LinearFactor):
+            return _distribution(factor.coefficients(solution), factor.covariance)
+        kernel, x = self.prior.kernel, field.source.x
+        if not (terms := Terms((), (), linear_terms(kernel, x.shape[1]))).linear:
+            raise ValueError(
+                "There are no coefficients: add a Linear or Constant kernel."
+            )
+        variances = terms.variances(kernel)
+        cross = features_of(x, terms.columns) * variances
+        explained = dense.product(cross.T, factor.solve(cross).alpha)
+        prior = dense.namespace(variances).diag(variances)
+        return _distribution(dense.product(cross.T, solution.alpha), prior - explained)
 
     @property
     def log_marginal_likelihood(self) -> Float[Array, ""]:
         """The evidence, summed over the columns of y."""
+        if not self.is_gaussian:
+            return self._approximate_evidence()
         field, noise, _ = problem = self.problem
         if not is_traced(evidence.numbers_of(problem)):
             return dense.exported(self.solved.evidence())
@@ -102,20 +182,35 @@ class GraphPosterior(Posterior):
             and not is_traced(y)
         ):
             level = dense.plain(mean.constant)
-            return evidence.log_density(*field.terms(noise, y, level), y.shape)
+            return evidence.log_density(
+                *field.logdet_and_misfit(noise, y, level), y.shape
+            )
         return evidence.traced_evidence(problem)
+
+    def _approximate_evidence(self) -> Float[Array, ""]:
+        if not is_traced((last := self.sweep).sites):
+            return dense.exported(last.evidence())
+        (field, mean, y), pair = self._parts, (last.cavity, last.sites)
+        cavity, sites = held_still(pair, self, 1)
+        value = evidence.traced_evidence(problem_of(field, mean, sites))
+        value += rule_for(self.likelihood, y).refine(cavity, sites)[1].sum()
+        return jnp.where(last.changes.max() <= TOLERANCE, value, jnp.nan)
 
     def loo(self) -> Float[Array, " np"]:
         """Each observation's log density given all the others."""
-        errors, variances = self.loo_errors()
+        if not self.is_gaussian:
+            rule, last = rule_for(self.likelihood, self._parts[2]), self.sweep
+            pair = held_still((last.cavity, last.sites), self, 0)
+            return dense.exported(rule.predictive(*pair))
+        errors, variances = self.solved.left_out()
         logs = dense.namespace(variances).log(2 * np.pi * variances)
         return dense.exported(-0.5 * (logs + errors.T**2 / variances).ravel())
 
-    def loo_errors(self) -> tuple[Float[Array, "n p"], Float[Array, " n"]]:
-        """Each observation minus its leave-one-out mean, and that error's variance."""
+    def means(self, x: Array) -> Float[Array, "k p"]:
         _, factor, solution = self.solved
-        precision = factor.inverse_diagonal()
-        return solution.alpha / precision[:, None], 1 / precision
+        predict = functools.partial(factor.mean, solution=solution)
+        centred = dense.in_chunks(predict, x, factor.chunk, solution)
+        return mean_at(self.prior.mean_function, x) + centred
 
     def moments(self, x: Array, joint: bool) -> tuple[Float[Array, "k p"], Array]:
         """The means, and the covariance or variances that the signals share."""
@@ -151,15 +246,7 @@ class GraphPosterior(Posterior):
                 "Pass covariance='diagonal', ask for fewer vertices, or draw joint "
                 "samples with sample_approx.",
             )
-        mean, spread = self.moments(x, joint)
-        xp = dense.namespace(spread)
-        if joint:
-            scale = lx.MatrixLinearOperator(
-                dense.exported(xp.kron(xp.eye(columns), spread))
-            )
-        else:
-            scale = lx.DiagonalLinearOperator(dense.exported(xp.tile(spread, columns)))
-        return GaussianDistribution(loc=dense.exported(mean.T.ravel()), scale=scale)
+        return _distribution(*self.moments(x, joint))
 
     def sample_approx(
         self, num_samples: Given[int], key: Key, num_features: int = 100
@@ -170,7 +257,7 @@ class GraphPosterior(Posterior):
         rows, width = len(noise), residual.shape[1] * count
         work = f"{width:,} samples at {rows:,} observations"
         require_memory(48.0 * rows * width, work, "Draw fewer at a time.")
-        options = (num_features,) if isinstance(field, KernelGram) else ()
+        options = (num_features,) if isinstance(field, any_kernel.KernelGram) else ()
         prior = field.draws(key, width, *options)
         # Matheron's rule: correct a prior draw by what it gets wrong about the data.
         errors = noise[:, None] ** 0.5 * host.white_noise(key, 1, (rows, width))
@@ -183,6 +270,17 @@ class GraphPosterior(Posterior):
             return prior(x) + dense.in_chunks(mean, x, factor.chunk, correction)
 
         return as_samples(self.prior.mean_function, draws, count)
+
+
+def _distribution(mean: Float[Array, "k p"], spread: Array) -> GaussianDistribution:
+    xp, columns = dense.namespace(spread), mean.shape[1]
+    if spread.ndim == 2:
+        scale = lx.MatrixLinearOperator(
+            dense.exported(xp.kron(xp.eye(columns), spread))
+        )
+    else:
+        scale = lx.DiagonalLinearOperator(dense.exported(xp.tile(spread, columns)))
+    return GaussianDistribution(loc=dense.exported(mean.T.ravel()), scale=scale)
 
 
 def _rows(inputs: Given[npt.ArrayLike]) -> Array:

@@ -4,11 +4,11 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+from gpjax.conditioning import Posterior
 from jaxtyping import Float
 
 from gpjax_graph.inference.newton import Climb, whitened
 from gpjax_graph.inference.parameters import Block, Model, Parameters
-from gpjax_graph.inference.posterior import GraphPosterior
 from gpjax_graph.typing import Host
 
 _Z = 1.959964
@@ -16,10 +16,13 @@ _LIMITS = {
     "lengthscale": ("no correlation", "the intrinsic limit"),
     "smoothness": ("the roughest limit", "the diffusion kernel"),
     "obs_stddev": ("no noise", ""),
+    "dispersion": ("the Poisson limit", ""),
+    "degrees_of_freedom": ("", "Gaussian noise"),
+    "scale": ("no noise", ""),
     "variance": ("no signal", ""),
 }
 # Near a limit, the evidence is quadratic in this power of the parameter.
-_POWERS = {"lengthscale": 2, "obs_stddev": 2}
+_POWERS = {"lengthscale": 2, "obs_stddev": 2, "scale": 2}
 
 
 class Estimate(NamedTuple):
@@ -34,7 +37,7 @@ class FitResult:
     """``converged`` says that no step could gain more than about 0.001 nats."""
 
     model: Model
-    posterior: GraphPosterior
+    posterior: Posterior
     evidence: float
     evaluations: int
     converged: bool
@@ -46,9 +49,10 @@ class FitResult:
         return {name: (low, high) for name, (_, low, high, _) in self.estimates.items()}
 
     def __repr__(self) -> str:
+        solver = getattr(self.posterior, "solver", "dense")
         state = "converged" if self.converged else "NOT converged"
         return (
-            f"Evidence {self.evidence:,.2f} ({self.posterior.solver}; {state} after "
+            f"Evidence {self.evidence:,.2f} ({solver}; {state} after "
             f"{self.evaluations} evaluations)\n{table(self.estimates)}"
         )
 

@@ -5,12 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 from gpjax.kernels import AbstractKernel, Linear, ProductKernel
-from jaxtyping import Float, Num
+from gpjax.kernels.base import Constant
+from gpjax.likelihoods import Gaussian
+from jaxtyping import Float
 
 from gpjax_graph.bases.domain import StaticDomain
 from gpjax_graph.inference.evidence import mean_at
 from gpjax_graph.inference.newton import Box, Vector
-from gpjax_graph.inference.parameters import Model, Parameters
+from gpjax_graph.inference.parameters import Block, Model, Parameters
+from gpjax_graph.inference.propagation import first_sites
+from gpjax_graph.inference.sites import StudentRule, rule_for
+from gpjax_graph.inference.terms import parts_of
 from gpjax_graph.kernels import AbstractGraphKernel
 from gpjax_graph.latent.precision import longest_lengthscale
 from gpjax_graph.linalg import dense
@@ -51,7 +56,10 @@ def _kernel_ranges(
         if isinstance(kernel, ProductKernel):
             share = 1.0 if k else power
         yield from _kernel_ranges(part, f"{path}.kernels[{k}]", x, share, guess, sparse)
-    columns = x[:, kernel.active_dims]
+    if hasattr(kernel, "base_kernel"):
+        inner = kernel.base_kernel, f"{path}.base_kernel"
+        yield from _kernel_ranges(*inner, x, power, guess, sparse)
+    columns = x[:: len(x) // 10_000 + 1, kernel.active_dims]
     if isinstance(kernel, Linear):
         power /= float(np.mean(dense.squares(columns))) or 1.0
     for name in "variance", "constant":
@@ -85,11 +93,44 @@ def _kernel_ranges(
         yield f"{path}.smoothness", Range(guess.smoothness, 1e-4, 1e6)
 
 
+class Scales(NamedTuple):
+    """Of the latent values, about the mean function."""
+
+    level: Host | float
+    spread: float  # about that level
+
+
+def scales_of(model: Model, x: Host, y: Host) -> Scales:
+    mean = mean_at(model.prior.mean_function, x)
+    if isinstance(model.likelihood, Gaussian):
+        level, spread = (y - mean).mean(axis=0), np.sqrt((y - mean).var(axis=0).mean())
+        return Scales(level, float(spread or np.sqrt(np.mean(y**2)) or 1.0))
+    if isinstance(rule := rule_for(model.likelihood, y), StudentRule):
+        low, level, high = np.quantile(y - mean, [0.1, 0.5, 0.9])
+        return Scales(level, float((high - low) / 2.56 or y.std() or 1.0))
+    level = 0.0
+    for _ in range(30):
+        target, noise = first_sites(rule, mean + level)
+        shift = np.average(
+            errors := target - mean[:, 0] - level, weights=1 / (2 + noise)
+        )
+        level += float(np.clip(shift, -30, 30))
+        if abs(shift) < 0.5:
+            break
+    excess = np.average((errors - shift) ** 2 - noise, weights=1 / (2 + noise) ** 2)
+    return Scales(level, float(np.sqrt(np.clip(excess, 0.03, 30))))
+
+
+def level_block(parameters: Parameters) -> Block | None:
+    blocks = (b for b in parameters.blocks if b.part == "mean_function")
+    return next((block for block in blocks if block.name == "constant"), None)
+
+
 def start_and_box(
     parameters: Parameters,
     model: Model,
     x: Float[Host, "n d"],
-    y: Num[Host, "n p"],
+    scales: Scales,
     guess: Guess,
     sparse: int,
 ) -> tuple[Vector, Box]:
@@ -97,19 +138,19 @@ def start_and_box(
 
     ``sparse`` is the precision solver's smoothness, or 0 for another solver.
     """
-    residual = y - mean_at(model.prior.mean_function, x)
-    paths = {block.path: block for block in parameters.blocks}
-    ranges: dict[str, Range] = {}
-    if level := paths.get(".prior.mean_function.constant"):
-        shift = residual.mean(axis=0 if level.start.size > 1 else None)
-        ranges[level.path], residual = Range(level.start + shift), residual - shift
-    power = float(np.mean(residual**2)) or float(np.mean(y**2)) or 1.0
-    spread = float(np.sqrt(residual.var(axis=0).mean())) or power**0.5
-    power -= (guess.noise * spread) ** 2
-    ranges |= _kernel_ranges(
-        model.prior.kernel, ".prior.kernel", x, power, guess, sparse
-    )
-    ranges[".likelihood.obs_stddev"] = Range(guess.noise * spread, 1e-6 * spread)
+    (shift, spread), ranges = scales, dict[str, Range]()
+    if level := level_block(parameters):
+        taken = shift if level.start.size > 1 else np.mean(shift)
+        ranges[level.path], shift = Range(level.start + taken), shift - taken
+    elif any(type(term) is Constant for term in parts_of(model.prior.kernel)):
+        shift = 0.0
+    power = spread**2 * (1 - guess.noise**2) + float(np.mean(np.square(shift)))
+    kernel = model.prior.kernel
+    ranges.update(_kernel_ranges(kernel, ".prior.kernel", x, power, guess, sparse))
+    noise = Range(guess.noise * spread, 1e-6 * spread)
+    ranges[".likelihood.obs_stddev"] = ranges[".likelihood.scale"] = noise
+    ranges[".likelihood.dispersion"] = Range(noise.typical**2, 1e-6, 1e3)
+    ranges[".likelihood.degrees_of_freedom"] = Range(4.0, 0.5, 1e4)
 
     start, low, high, centre, reach = np.ones((5, parameters.size))
     for block in parameters.blocks:
@@ -117,7 +158,9 @@ def start_and_box(
         low[at], high[at], centre[at] = block.low, block.high, block.start
         if block.log:
             own = np.exp(block.start)
-            typical, least, most = known or Range(np.where(own > 0, own, 1.0))
+            typical, least, most = known or Range(
+                np.where(own > 0, own, 1.0), 1e-12 * own.min(), 1e12 * (own.max() or 1)
+            )
             centre[at] = np.log(typical)
             with np.errstate(divide="ignore"):
                 ends = np.clip(np.log([least, most]), block.low, block.high)

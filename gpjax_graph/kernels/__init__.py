@@ -4,6 +4,7 @@ from gpjax_graph.kernels.base import AbstractGraphKernel, calculate_heat_semigro
 from gpjax_graph.kernels.family import (
     DiffusionKernel,
     GraphKernel,
+    LearnedKernel,
     RandomWalkKernel,
     SpectralKernel,
 )
@@ -12,6 +13,7 @@ __all__ = [
     "AbstractGraphKernel",
     "DiffusionKernel",
     "GraphKernel",
+    "LearnedKernel",
     "RandomWalkKernel",
     "SpectralKernel",
     "calculate_heat_semigroup",

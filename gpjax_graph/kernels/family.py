@@ -1,9 +1,11 @@
 """The graph kernels. All take the keywords that ``GraphKernel`` describes."""
 
+from collections.abc import Callable
 from typing import ClassVar, Literal, Unpack
 
 import equinox as eqx
 import gpjax as gpx
+import jax
 import jax.numpy as jnp
 import numpy.typing as npt
 import paramax
@@ -17,8 +19,8 @@ from gpjax_graph.fixed import is_frozen
 from gpjax_graph.kernels import filters
 from gpjax_graph.kernels.base import DEFAULT_ENGINE, AbstractGraphKernel, Options
 from gpjax_graph.kernels.parameters import concrete_value, pinned, positive
-from gpjax_graph.laplacian import LaplacianLike
-from gpjax_graph.typing import Array, Columns, Filter, Given, Parameter
+from gpjax_graph.laplacian import LaplacianLike, normalised
+from gpjax_graph.typing import Array, Columns, Filter, Given, Host, Parameter, T
 
 
 class GraphKernel(AbstractGraphKernel, StationaryKernel):
@@ -74,6 +76,17 @@ class GraphKernel(AbstractGraphKernel, StationaryKernel):
 
     def spectral_filter(self) -> filters.Matern:
         return filters.Matern(self.lengthscale, self.smoothness)
+
+
+def with_smoothness(tree: T, change: Callable[[Parameter], Parameter]) -> T:
+    """With ``change`` applied to the smoothness of every Matérn graph kernel in it."""
+
+    def changed(node: object) -> object:
+        if isinstance(node, GraphKernel):
+            return eqx.tree_at(lambda k: k.smoothness, node, replace_fn=change)
+        return node
+
+    return jax.tree.map(changed, tree, is_leaf=lambda x: isinstance(x, GraphKernel))
 
 
 gpx.cite.register(GraphKernel, gpx.cite.dispatch(gpx.kernels.GraphKernel))
@@ -147,6 +160,36 @@ class RandomWalkKernel(AbstractGraphKernel):
 
     def spectral_filter(self) -> filters.RandomWalk:
         return filters.RandomWalk(self.domain.largest_eigenvalue(), self.margin, self.p)
+
+
+class LearnedKernel(AbstractGraphKernel):
+    """A flexible filter on the normalised Laplacian, which need not fall with λ.
+
+    It suits networks whose neighbours are not alike. The filter is piecewise linear, with
+    a positive weight at each of ``knots``. It needs eigenpairs.
+    """
+
+    weights: Parameter
+    knots: ClassVar[Host] = filters.KNOTS
+    name: ClassVar[str] = "Graph learned"
+
+    def __init__(
+        self,
+        graph: Given[LaplacianLike],
+        active_dims: Given[Columns] = None,
+        weights: Given[Parameter | None] = None,
+        variance: Given[Parameter] = 1.0,
+        **options: Unpack[Options],
+    ) -> None:
+        if options.get("basis") == "resolvent":
+            raise ValueError("LearnedKernel needs eigenpairs; drop basis='resolvent'.")
+        weights = 0.3 / (self.knots + 0.1) if weights is None else weights
+        self.weights = positive("weights", weights, size=len(self.knots))
+        options["basis"] = "eigen"
+        super().__init__(normalised(graph), active_dims, variance, **options)
+
+    def spectral_filter(self) -> filters.Hats:
+        return filters.Hats(self.weights)
 
 
 class SpectralKernel(AbstractGraphKernel):

@@ -53,6 +53,30 @@ class Diffusion(BuiltIn):
         return _from_logs(-(self.lengthscale**2) / 2 * eigenvalues)
 
 
+KNOTS = np.array([0, 0.02, 0.1, 0.3, 0.6, 0.9, 1, 1.1, 1.4, 2])
+
+
+def _hats(values: Float[Array, " m"]) -> Float[Array, "m knots"]:
+    interp = dense.namespace(values).interp
+    return dense.namespace(values).stack(
+        [interp(values, KNOTS, row) for row in np.eye(len(KNOTS))], 1
+    )
+
+
+def _hat_span(values: Float[Host, " m"]) -> Float[Host, "k m"]:
+    return scipy.linalg.orth(_hats(values)).T
+
+
+class Hats(BuiltIn):
+    """Straight lines between a weight at each of ``KNOTS``."""
+
+    weights: Given[Array]
+    span: ClassVar[Span] = _hat_span
+
+    def __call__(self, eigenvalues: Float[Array, " m"]) -> Float[Array, " m"]:
+        return (_hats(eigenvalues) * self.weights).sum(axis=1)
+
+
 class RandomWalk(BuiltIn):
     """(a - λ)^p (Smola and Kondor, 2003), with a = largest + margin."""
 

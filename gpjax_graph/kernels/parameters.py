@@ -24,13 +24,19 @@ def concrete_value(parameter: Given[Parameter]) -> Host | None:
 
 
 def positive(
-    name: str, given: Given[Parameter], wrapper: type = PositiveReal, zero: bool = False
+    name: str,
+    given: Given[Parameter],
+    wrapper: type = PositiveReal,
+    zero: bool = False,
+    size: int = 1,
 ) -> paramax.AbstractUnwrappable:
     """``given`` as a paramax wrapper. ``zero`` lets one already wrapped be zero."""
     wrapped = isinstance(given, paramax.AbstractUnwrappable)
     value = concrete_value(given)
     shape = jnp.shape(val(given)) if value is None else value.shape
-    if shape not in ((), (1,)):
+    if size > 1 and shape != (size,):
+        raise ValueError(f"{name} must be {size} numbers; got shape {shape}.")
+    if size == 1 and shape not in ((), (1,)):
         raise ValueError(
             f"{name} must be a single number, since a vertex has no separate "
             f"dimensions; got shape {shape}."
@@ -40,8 +46,10 @@ def positive(
             raise TypeError(
                 f"{name} must be a number or a paramax wrapper; got {given!r}."
             )
-        if not (np.isfinite(value) & ((value > 0) | (zero and wrapped and value == 0))):
-            raise ValueError(f"{name} must be positive and finite; got {value.item()}.")
+        if not np.all(
+            np.isfinite(value) & ((value > 0) | (zero and wrapped and value == 0))
+        ):
+            raise ValueError(f"{name} must be positive and finite; got {value}.")
     if isinstance(given, paramax.AbstractUnwrappable):
         return given
     if value is not None and not shape:

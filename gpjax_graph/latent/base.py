@@ -6,11 +6,13 @@ of means, likelihoods or parameters. Their methods take NumPy or JAX arrays.
 """
 
 import abc
+import operator
 from typing import NamedTuple, Self
 
 import equinox as eqx
+import jax
 from gpjax.kernels import AbstractKernel
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from gpjax_graph.linalg import dense
 from gpjax_graph.record import Record
@@ -31,7 +33,23 @@ class Solution(NamedTuple):
 
     residual: Float[Array, "n p"]
     alpha: Float[Array, "n p"]  # Σ⁻¹ residual
-    state: Float[Array, "... p"]  # whatever else the factor wants back
+    state: PyTree  # whatever else the factor wants back
+
+    def mixed(self, mixing: Float[Array, "p k"]) -> "Solution":
+        """The solution for residual · mixing."""
+
+        def mix(part: Array) -> Array:
+            flat = dense.product(part.reshape(-1, len(mixing)), mixing)
+            return flat.reshape(*part.shape[:-1], mixing.shape[1])
+
+        return jax.tree.map(mix, self)
+
+    def plus(self, other: "Solution") -> "Solution":
+        return jax.tree.map(operator.add, self, other)
+
+    def beside(self, other: "Solution") -> "Solution":
+        xp = dense.namespace(self, other)
+        return jax.tree.map(lambda *pair: xp.concatenate(pair, axis=-1), self, other)
 
 
 class Field(Record, abc.ABC):
@@ -85,12 +103,19 @@ class Factor(abc.ABC):
         """The posterior mean, and the covariance if ``joint`` or else the variances."""
 
     @abc.abstractmethod
-    def slopes(self, solution: Solution, copies: int) -> tuple[Field, Array]:
-        """Of -(rᵀΣ⁻¹r + copies · log det Σ) / 2, in the field and in the noise."""
+    def slopes(
+        self, left: Solution, right: Solution, copies: int
+    ) -> tuple[Field, Array]:
+        """The gradient of (tr(aᵀ Σ b) - copies · log det Σ) / 2 in the field and the noise.
+
+        a and b are the two α, held still, and a bᵀ must be symmetric. With a = b this is
+        the gradient of the evidence.
+        """
 
 
-def noise_slopes(solution: Solution, copies: int, inverse_diagonal: Scalar) -> Array:
-    return (dense.squares(solution.alpha) - copies * inverse_diagonal) / 2
+def noise_slopes(left: Solution, right: Solution, inverse_diagonal: Scalar) -> Array:
+    """The diagonal of Σ⁻¹ comes multiplied by the number of copies."""
+    return (dense.dots(left.alpha, right.alpha) - inverse_diagonal) / 2
 
 
 def chunk_for(width: int) -> int:

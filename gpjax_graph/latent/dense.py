@@ -3,43 +3,49 @@
 import dataclasses
 import functools
 import operator
-from typing import Literal
+from collections.abc import Iterable
+from typing import Literal, Self
 
 import equinox as eqx
 import gpjax as gpx
+import jax
 import lineax as lx
 import numpy as np
-from gpjax.kernels import AbstractKernel, ProductKernel, SumKernel
+from gpjax.kernels import AbstractKernel, ProductKernel, SumKernel, White
 from gpjax.kernels.computations import DenseKernelComputation
+from gpjax.kernels.multioutput.base import MultiOutputKernel
 from jaxtyping import Float
 
 from gpjax_graph.checks import is_traced
 from gpjax_graph.kernels.base import AbstractGraphKernel
-from gpjax_graph.latent.base import Field
+from gpjax_graph.latent.base import Solution
 from gpjax_graph.latent.gram import GramField
 from gpjax_graph.linalg import dense
-from gpjax_graph.typing import Array, Draws, Key
+from gpjax_graph.typing import Array, Draws, Given, Key
 
 Other = Array | Literal["gram", "diagonal"]
 
 
 class KernelGram(GramField):
     matrix: Float[Array, "n n"]
+    part: bool = eqx.field(static=True)  # whether it is a term of a sum
 
     def lower(self) -> Float[Array, "n n"]:
         return self.matrix.copy().T
 
-    def pull_back(self, slope: Array) -> Field:
+    def pull_back(self, slope: Array) -> GramField:
         return dataclasses.replace(self, matrix=dense.mirrored(slope))
 
     def multiply(self, vectors: Array) -> Array:
         return dense.product(self.matrix, vectors)
 
     def cross(self, x: Array) -> Float[Array, "k n"]:
-        return covariance(self.source.kernel, x, self.source.x)
+        return covariance(self.source.kernel, x, self.source.x, self.part)
 
     def prior(self, x: Array, joint: bool) -> Array:
-        return covariance(self.source.kernel, x, "gram" if joint else "diagonal")
+        return covariance(
+            self.source.kernel, x, "gram" if joint else "diagonal", self.part
+        )
 
     def draws(self, key: Key, count: int, features: int = 100) -> Draws:
         """Exact for a graph kernel, and otherwise GPJax's random features."""
@@ -61,6 +67,42 @@ class KernelGram(GramField):
         return draws
 
 
+class GramSum(GramField):
+    """Each term keeps its own numbers, so a step in one costs nothing in the others."""
+
+    terms: tuple[GramField, ...]
+
+    def lower(self) -> Float[Array, "n n"]:
+        parts = [term.lower() for term in self.terms]
+        return _total(dense.meeting(part, parts) for part in parts)
+
+    def pull_back(self, slope: Array) -> GramField:
+        terms = tuple(term.pull_back(slope.T.copy().T) for term in self.terms)
+        return dataclasses.replace(self, terms=terms)
+
+    def multiply(self, vectors: Array) -> Array:
+        return _total(term.multiply(vectors) for term in self.terms)
+
+    def change(self, step: Given[Self], solution: Solution) -> Array:
+        pairs = zip(self.terms, step.terms, strict=True)
+        return _total(term.change(moved, solution) for term, moved in pairs)
+
+    def cross(self, x: Array) -> Float[Array, "k n"]:
+        return _total(term.cross(x) for term in self.terms)
+
+    def prior(self, x: Array, joint: bool) -> Array:
+        return _total(term.prior(x, joint) for term in self.terms)
+
+    def draws(self, key: Key, count: int) -> Draws:
+        keys = jax.random.split(key, len(self.terms))
+        parts = [term.draws(k, count) for term, k in zip(self.terms, keys, strict=True)]
+        return lambda x: _total(part(x) for part in parts)
+
+
+def _total(parts: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, parts)
+
+
 def covariance(kernel: AbstractKernel, x: Array, y: Other, part: bool = False) -> Array:
     """GPJax's numbers, but a graph kernel in a sum or product sees all rows at once."""
     combine = {SumKernel: operator.add, ProductKernel: operator.mul}.get(type(kernel))
@@ -72,8 +114,10 @@ def covariance(kernel: AbstractKernel, x: Array, y: Other, part: bool = False) -
         if not isinstance(y, str):
             return kernel.covariance(rows, kernel.vertices_of(y))
         return kernel.covariance(rows) if y == "gram" else kernel.variances(rows)
-    if is_traced(kernel, x, y):
-        return _by_gpjax(kernel, x, y, part)
+    if part and type(kernel) is White:  # GPJax's would compare every column
+        x, y = (z if isinstance(z, str) else kernel.slice_input(z) for z in (x, y))
+    if is_traced(kernel, x, y) or isinstance(kernel, MultiOutputKernel):
+        return dense.plain(_by_gpjax(kernel, x, y, part))
     # Few distinct shapes mean few compilations when a model is refitted on more rows.
     values = _compiled(kernel, _pad(x), y if isinstance(y, str) else _pad(y), part)
     values = (dense.plain(values) if dense.on_cpu() else values)[: len(x)]

@@ -40,7 +40,9 @@ class Complement(EigenField):
         counts = dense.totals(np.ones(seen), self.vertices, size)
         return self.basis.rows(counts.argsort(stable=True)[: size - seen])
 
-    def terms(self, noise: Array, y: Host, level: Scalar) -> tuple[Array, Array]:
+    def logdet_and_misfit(
+        self, noise: Array, y: Host, level: Scalar
+    ) -> tuple[Array, Array]:
         """log det Σ and rᵀΣ⁻¹r in JAX, for a constant mean.
 
         Projecting fixed data once leaves a step no pass over all the eigenvectors.
@@ -93,12 +95,12 @@ class _EigenFactor(Factor):
         return mean, self._spread(rows, joint)
 
     def _slopes(
-        self, solution: Solution, copies: int, seen: Array, inverse_diagonal: Scalar
+        self, left: Solution, right: Solution, seen: Array, inverse_diagonal: Scalar
     ) -> tuple[Field, Array]:
-        """``seen`` is diag(UᵀΣ⁻¹U). With even noise, the diagonal's mean will do."""
-        slopes = (dense.squares(solution.state) - copies * seen) / 2
+        """From diag(UᵀΣ⁻¹U) and diag(Σ⁻¹), or its mean if the noise is even."""
+        slopes = (dense.dots(left.state, right.state) - seen) / 2
         field = dataclasses.replace(self.field, coefficients=slopes)
-        return field, noise_slopes(solution, copies, inverse_diagonal)
+        return field, noise_slopes(left, right, inverse_diagonal)
 
 
 class ComplementFactor(_EigenFactor):
@@ -135,9 +137,11 @@ class ComplementFactor(_EigenFactor):
         mixed = dense.product(rows, (self._lost * self.weights).T)
         return dense.spread(rows * own, joint) + dense.spread(mixed, joint)
 
-    def slopes(self, solution: Solution, copies: int) -> tuple[Field, Array]:
-        seen = 1 / self.total - dense.squares(self._lost.T)
-        return self._slopes(solution, copies, seen, seen.sum() / len(self.noise))
+    def slopes(
+        self, left: Solution, right: Solution, copies: int
+    ) -> tuple[Field, Array]:
+        seen = copies * (1 / self.total - dense.squares(self._lost.T))
+        return self._slopes(left, right, seen, seen.sum() / len(self.noise))
 
 
 class WeightsFactor(_EigenFactor):
@@ -175,10 +179,12 @@ class WeightsFactor(_EigenFactor):
         variances = self._spread(self.basis.rows(self.field.vertices), False)
         return (1 - variances / self.noise) / self.noise
 
-    def slopes(self, solution: Solution, copies: int) -> tuple[Field, Array]:
+    def slopes(
+        self, left: Solution, right: Solution, copies: int
+    ) -> tuple[Field, Array]:
         mixed = dense.product(self.half, self.information)
-        seen = self.information.diagonal() - dense.squares(mixed.T)
+        seen = copies * (self.information.diagonal() - dense.squares(mixed.T))
         if not self.even:
-            return self._slopes(solution, copies, seen, self.inverse_diagonal())
+            return self._slopes(left, right, seen, copies * self.inverse_diagonal())
         used = (seen * self.weights).sum() / len(self.noise)
-        return self._slopes(solution, copies, seen, (1 - used) / self.noise)
+        return self._slopes(left, right, seen, (copies - used) / self.noise)

@@ -19,7 +19,7 @@ class GramField(Field):
         """K, as a lower matrix that the caller may overwrite."""
 
     @abc.abstractmethod
-    def pull_back(self, slope: Float[Array, "n n"]) -> Field:
+    def pull_back(self, slope: Float[Array, "n n"]) -> "GramField":
         """The gradient in the leaves, from a lower one in K."""
 
     @abc.abstractmethod
@@ -60,8 +60,11 @@ class GramFactor(Factor):
         mean = dense.product(cross, solution.alpha)
         return mean, self.field.prior(x, joint) - explained
 
-    def slopes(self, solution: Solution, copies: int) -> tuple[Field, Array]:
-        slope = dense.outer(solution.alpha, 0.5, dense.inverse(self.root), -copies / 2)
+    def slopes(
+        self, left: Solution, right: Solution, copies: int
+    ) -> tuple[Field, Array]:
+        inverse = dense.inverse(self.root)
+        slope = dense.outer(left.alpha, 0.5, inverse, -copies / 2, right.alpha)
         in_noise = slope.diagonal().copy()
         return self.field.pull_back(slope), in_noise
 
@@ -97,7 +100,7 @@ class BasisGram(BasisField, GramField):
     def lower(self) -> Float[Array, "n n"]:
         return self.basis.lower(self.coefficients, self.vertices, self.span)
 
-    def pull_back(self, slope: Array) -> Field:
+    def pull_back(self, slope: Array) -> GramField:
         slopes = self.basis.pull_back(slope, self.vertices, self.span)
         return dataclasses.replace(self, coefficients=slopes)
 

@@ -23,8 +23,8 @@ from gpjax_graph.linalg import dense, host
 from gpjax_graph.linalg.precision import QUIET, PrecisionMatrix
 from gpjax_graph.linalg.shifted import ShiftedLaplacian
 from gpjax_graph.linalg.sparse.factor import SparseFactor
-from gpjax_graph.resources import require_memory
-from gpjax_graph.typing import Array, Draws, Given, Key
+from gpjax_graph.resources import require_draws
+from gpjax_graph.typing import Array, Draws, Given, Key, Scalar
 
 
 def _shifted(laplacian: Laplacian) -> ShiftedLaplacian:
@@ -54,9 +54,10 @@ def precision_field(source: Source, power: int) -> "Precision":
     shifted, xp = laplacian.derived(_shifted), dense.namespace(lengthscale)
     t = 1 / (lengthscale**2 / (2 * power) + 1e-30 / shifted.norm)
     u = xp.log(t + shifted.offset)
-    scale = (
-        scalar(kernel.variance) * shifted.size / shifted.logdet_and_trace(u, power)[1]
-    )
+    scale: Scalar = 1.0
+    if kernel.normalise == "mean":
+        trace = shifted.logdet_and_trace(u, power)[1]
+        scale = scalar(kernel.variance) * shifted.size / trace
     numbers = xp.asarray(u), dense.namespace(scale).asarray(scale)
     return Precision(source, shifted, power, *numbers, kernel.vertices_of(source.x))
 
@@ -75,6 +76,11 @@ class Precision(Field):
     def _prior(self) -> SparseFactor:
         return self.shifted.factorise(np.exp(-self.u))
 
+    def scales_at(self, x: Array) -> Float[Array, " k"]:
+        kernel = self.source.kernel
+        variances = self.shifted.variances(self.u, kernel.vertices_of(x), self.power)
+        return (scalar(kernel.variance) / variances) ** 0.5
+
     def multiply(self, vectors: Array) -> Array:
         x = dense.totals(vectors, self.vertices, self.shifted.size)[:, None]
         for _ in range(self.power):
@@ -90,10 +96,7 @@ class Precision(Field):
 
     def draws(self, key: Key, count: int) -> Draws:
         shape = self.shifted.size, count
-        work = f"{count:,} samples on {shape[0]:,} vertices"
-        require_memory(
-            40.0 * (1 + self.power) * math.prod(shape), work, "Draw fewer at a time."
-        )
+        require_draws(*shape, 5 * (1 + self.power))
         colour = functools.partial(self.shifted.colour, self.power)
         white = host.white_noise(key, 0, shape)
         draws = self.scale**0.5 * host.linear(
@@ -162,17 +165,23 @@ class PrecisionFactor(Factor):
         inverse = dense.in_chunks(columns, vertices, 2**22 // self.size + 1, self.at)
         return (inverse + inverse.T) / 2
 
-    def slopes(self, solution: Solution, copies: int) -> tuple[Field, Array]:
-        field, x = self.field, solution.state
+    def slopes(
+        self, left: Solution, right: Solution, copies: int
+    ) -> tuple[Field, Array]:
+        field, x = self.field, left.state[:, 0]
         by_u, variances, _ = self.system.inverse(*self.at)
         by_u = by_u - field.power * field.shifted.logdet_and_trace(field.u, 1, 1)[0]
-        energy = (self._at_rows(x[:, 0]) * solution.alpha).sum()
-        in_u = field.power * field.scale * (energy - (x[:, 0] * x[:, -1]).sum())
+        energy = dense.dots(self._at_rows(x), right.alpha).sum()
+        in_u = (
+            field.power
+            * field.scale
+            * (energy - dense.dots(x, right.state[:, -1]).sum())
+        )
         in_scale = energy - copies * (self.pooled * variances).sum()
         asarray = dense.namespace(in_u, by_u, in_scale).asarray
         slopes = {
             "u": asarray((in_u - copies * by_u) / 2),
             "scale": asarray(in_scale / 2),
         }
-        in_noise = noise_slopes(solution, copies, self.inverse_diagonal())
+        in_noise = noise_slopes(left, right, copies * self.inverse_diagonal())
         return dataclasses.replace(field, **slopes), in_noise

@@ -6,6 +6,8 @@ from typing import Self
 from jaxtyping import Float
 
 from gpjax_graph.latent.base import Factor, Field, Solution
+from gpjax_graph.latent.gram import GramField
+from gpjax_graph.linalg import dense
 from gpjax_graph.typing import Array, Draws, Given, Key
 
 
@@ -21,50 +23,87 @@ class Scaled(Field):
         return scales * self.inner.multiply(scales * vectors)
 
     def change(self, step: Given[Self], solution: Solution) -> Array:
-        scales, moved = self.scales[:, None], step.scales[:, None]
-        inner = _inner(solution, scales)
+        scales, moved, inner = (
+            self.scales[:, None],
+            step.scales[:, None],
+            solution.state,
+        )
         own = self.inner.change(step.inner, inner)
-        own += self.inner.multiply(moved * solution.alpha)
-        return scales * own + moved * self.inner.multiply(inner.alpha)
+        if not moved.any():
+            return scales * own
+        both = dense.namespace(own).hstack([moved * solution.alpha, inner.alpha])
+        both, p = self.inner.multiply(both), own.shape[1]
+        return scales * (own + both[:, :p]) + moved * both[:, p:]
 
     def draws(self, key: Key, count: int) -> Draws:
         inner = self.inner.draws(key, count)
         return lambda x: self.inner.scales_at(x)[:, None] * inner(x)
 
 
-def _inner(solution: Solution, scales: Float[Array, "n 1"]) -> Solution:
-    return Solution(solution.residual / scales, solution.alpha * scales, solution.state)
+class ScaledGram(Scaled, GramField):
+    """As a term of a sum, which needs the matrix itself."""
+
+    inner: GramField
+
+    def lower(self) -> Float[Array, "n n"]:
+        return (
+            self.scales[:, None]
+            * dense.meeting(self.inner.lower(), self.scales)
+            * self.scales
+        )
+
+    def pull_back(self, slope: Array) -> GramField:
+        entries = dense.mirrored(slope * dense.meeting(self.inner.lower(), slope))
+        in_scales = 2 * dense.product(entries, self.scales[:, None])[:, 0]
+        inner = self.inner.pull_back(self.scales[:, None] * slope * self.scales)
+        return dataclasses.replace(self, inner=inner, scales=in_scales)
+
+    def change(self, step: Given[Self], solution: Solution) -> Array:
+        inner = solution._replace(alpha=self.scales[:, None] * solution.alpha)
+        return super().change(step, solution._replace(state=inner))
+
+    def cross(self, x: Array) -> Float[Array, "k n"]:
+        return self.inner.scales_at(x)[:, None] * self.inner.cross(x) * self.scales
+
+    def prior(self, x: Array, joint: bool) -> Array:
+        return _rescaled(self.inner.prior(x, joint), self.inner.scales_at(x))
+
+
+def _rescaled(spread: Array, scales: Float[Array, " k"]) -> Array:
+    return (scales[:, None] if spread.ndim == 2 else scales) * spread * scales
 
 
 class ScaledFactor(Factor):
     """Dividing each row by its scale leaves the inner field, with other noise."""
 
     def __init__(self, field: Scaled, noise: Float[Array, " n"]) -> None:
-        self.field, self.noise, self.scales = field, noise, field.scales[:, None]
-        self.inner = field.inner.factor(noise / field.scales**2)
-        logs = field.scales.__array_namespace__().log(field.scales)
+        self.field, self.noise, self.scales = field, noise, field.scales
+        self.inner = field.inner.factor(noise / self.scales**2)
+        logs = dense.namespace(self.scales).log(self.scales)
         self.logdet, self.chunk = self.inner.logdet + 2 * logs.sum(), self.inner.chunk
 
     def solve(self, residual: Array) -> Solution:
-        inner = self.inner.solve(residual / self.scales)
-        return Solution(residual, inner.alpha / self.scales, inner.state)
+        inner = self.inner.solve(residual / self.scales[:, None])
+        return Solution(residual, inner.alpha / self.scales[:, None], inner)
 
     def inverse_diagonal(self) -> Float[Array, " n"]:
-        return self.inner.inverse_diagonal() / self.field.scales**2
+        return self.inner.inverse_diagonal() / self.scales**2
 
     def mean(self, x: Array, solution: Solution) -> Array:
-        mean = self.inner.mean(x, _inner(solution, self.scales))
-        return self.field.inner.scales_at(x)[:, None] * mean
+        return self.field.inner.scales_at(x)[:, None] * self.inner.mean(
+            x, solution.state
+        )
 
     def moments(self, x: Array, solution: Solution, joint: bool) -> tuple[Array, Array]:
-        mean, spread = self.inner.moments(x, _inner(solution, self.scales), joint)
+        mean, spread = self.inner.moments(x, solution.state, joint)
         scales = self.field.inner.scales_at(x)
-        left = scales[:, None] if joint else scales
-        return scales[:, None] * mean, left * spread * scales
+        return scales[:, None] * mean, _rescaled(spread, scales)
 
-    def slopes(self, solution: Solution, copies: int) -> tuple[Field, Array]:
-        inner, in_noise = self.inner.slopes(_inner(solution, self.scales), copies)
-        in_noise = in_noise / self.field.scales**2
-        misfit = (solution.residual * solution.alpha).sum(axis=1)
-        in_scales = (misfit - copies - 2 * self.noise * in_noise) / self.field.scales
+    def slopes(
+        self, left: Solution, right: Solution, copies: int
+    ) -> tuple[Field, Array]:
+        inner, in_noise = self.inner.slopes(left.state, right.state, copies)
+        in_noise = in_noise / self.scales**2
+        misfit = dense.dots(left.residual, right.alpha)
+        in_scales = (misfit - copies - 2 * self.noise * in_noise) / self.scales
         return dataclasses.replace(self.field, inner=inner, scales=in_scales), in_noise

@@ -74,6 +74,31 @@ def constant(array: Scalar) -> Array:
     return jax.lax.stop_gradient(array) if is_traced(array) else np.asarray(array)
 
 
+def held(leaf: T) -> T:
+    return jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf
+
+
+def repeat(
+    step: Callable[[T], T],
+    state: T,
+    again: Callable[[T], Array | np.bool_ | bool],
+    most: int,
+) -> T:
+    """Apply ``step`` while ``again`` holds, at most ``most`` times."""
+    if is_traced(state):
+        return jax.lax.while_loop(
+            lambda pair: (pair[0] < most) & again(pair[1]),
+            lambda pair: (pair[0] + 1, step(pair[1])),
+            (0, state),
+        )[1]
+    for done in range(most):
+        if not again(state):
+            break
+        if is_traced(state := step(state)):
+            return repeat(step, state, again, most - done - 1)
+    return state
+
+
 def lazy(method: Callable[[Owner], T]) -> T:
     """A cached property that never keeps a tracer, which would outlive its trace."""
 
@@ -106,10 +131,16 @@ def outer(
     sign: float = 1.0,
     base: Float[Array, "n n"] | None = None,
     times: float = 1.0,
+    other: Float[Array, "n m"] | None = None,
 ) -> Float[Array, "n n"]:
-    """sign · rows rowsᵀ + times · base, lower. It may overwrite ``base``."""
-    if namespace(rows, base) is jnp or not rows.size:
-        return sign * product(rows, rows.T) + (0 if base is None else times * base)
+    """sign · rows otherᵀ + times · base, lower. It may overwrite ``base``."""
+    other = rows if other is None else other
+    if namespace(rows, other, base) is jnp or not rows.size:
+        return sign * product(rows, other.T) + (
+            0 if base is None else times * mirrored(base)
+        )
+    if other is not rows:
+        return blas.dsyr2k(sign / 2, rows, other, times, base, lower=1, overwrite_c=1)
     rows, flip = (rows, 0) if rows.flags.f_contiguous else (rows.T, 1)
     return blas.dsyrk(sign, rows, times, base, trans=flip, lower=1, overwrite_c=1)
 
@@ -127,10 +158,16 @@ def mirrored(lower: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return lower.T
 
 
+def meeting(lower: Float[Array, "n n"], *others: object) -> Float[Array, "n n"]:
+    """Whole if any of the others is JAX's, whose matrices always are."""
+    return mirrored(lower) if namespace(others) is jnp else lower
+
+
 def cholesky(lower: Float[Array, "n n"], diagonal: Scalar = 0.0) -> Float[Array, "n n"]:
     """Of the matrix plus ``diagonal``, in its lower triangle; NaN if that fails."""
     if namespace(lower, diagonal) is jnp:
-        return jnp.linalg.cholesky(lower + jnp.diag(jnp.full(len(lower), diagonal)))
+        added = jnp.diag(jnp.full(len(lower), diagonal))
+        return jnp.linalg.cholesky(mirrored(lower) + added)
     np.einsum("ii->i", lower)[:] += diagonal
     root, failed = lapack.dpotrf(lower, lower=1, clean=0, overwrite_a=1)
     return np.full_like(root, np.nan) if failed else root
@@ -179,8 +216,28 @@ def _(at: Pair, step: Pair) -> tuple[Pair, Pair]:
     return (logdet(root), solution), change
 
 
+def general_inverse(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    if namespace(matrix) is jnp:
+        return jnp.linalg.inv(matrix)
+    return lapack.dgetri(*lapack.dgetrf(matrix)[:2])[0]
+
+
+def signed_logdet(matrix: Float[Array, "n n"]) -> Scalar:
+    """NaN unless the determinant is positive."""
+    if namespace(matrix) is jnp:
+        sign, logs = jnp.linalg.slogdet(matrix)
+        return logs + jnp.log(sign)
+    lu, order, _ = lapack.dgetrf(matrix)
+    flips = np.sum(order != np.arange(len(order))) + np.sum(lu.diagonal() < 0)
+    return np.nan if flips % 2 else np.log(np.abs(lu.diagonal())).sum()
+
+
+def dots(a: Float[Array, "n m"], b: Float[Array, "n m"]) -> Float[Array, " n"]:
+    return namespace(a, b).einsum("nm,nm->n", a, b)
+
+
 def squares(rows: Float[Array, "n m"]) -> Float[Array, " n"]:
-    return namespace(rows).einsum("nm,nm->n", rows, rows)
+    return dots(rows, rows)
 
 
 def spread(rows: Float[Array, "n m"], joint: bool) -> Array:

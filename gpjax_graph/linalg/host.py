@@ -68,7 +68,7 @@ def _from_device(
 
 
 def with_rule(
-    function: Callable[..., T], rule: Callable[..., tuple[T, T]], *arguments: Scalar
+    function: Callable[..., T], rule: Callable[..., tuple[T, T]], *arguments: object
 ) -> T:
     """``function(*arguments)``, whose JVP is ``rule(primals, tangents)``."""
     if not is_traced(arguments):

@@ -8,6 +8,7 @@ from jaxtyping import Float, Inexact
 from numpy.polynomial import Polynomial
 from scipy.interpolate import KroghInterpolator
 
+from gpjax_graph.checks import OutOfRangeError
 from gpjax_graph.linalg import host
 from gpjax_graph.linalg.grounded import GroundedFactor, find_ground
 from gpjax_graph.linalg.sparse.factor import SparseFactor
@@ -17,7 +18,7 @@ from gpjax_graph.typing import Array, Host, Scalar, Sparse
 
 # log det(L + tI) is analytic within π of the real u axis, so a polynomial through its
 # values and slopes at nearby nodes converges fast, and a whole fit needs few of them.
-_SPACING = 0.46
+_SPACING = 0.23
 # Errors grow like 1e-16 times λmax / t, unless the factor is grounded.
 _GROUNDED_CONDITION, _MOST_CONDITION = 1e6, 1e9
 
@@ -49,6 +50,7 @@ class ShiftedLaplacian:
         self.least_shift = norm / (1e60 if self._ground else _MOST_CONDITION)
         self._unit = float(self.degrees.mean()) or 1.0
         self._nodes: dict[int, tuple[float, float]] = {}
+        self._logs: dict[int, Float[Host, " N"]] = {}  # of the diagonal of M⁻¹
 
     def factorise(
         self, scale: Scalar | complex, small: Inexact[Host, "#N b b"] | None = None
@@ -90,32 +92,85 @@ class ShiftedLaplacian:
 
         return host.with_rule(evaluate, rule, u)
 
-    def _node(self, node: int) -> tuple[float, float]:
-        """log det((L + tI) / unit), which stays small as t falls, and its slope."""
-        if node not in self._nodes:
-            shift = math.exp(node * _SPACING)
-            factor = self.factorise(1 / self._unit, np.full((1, 1, 1), shift))
-            trace = shift * factor.selected_inverse().diagonal.sum()
-            self._nodes[node] = factor.logdet, float(trace)
-        return self._nodes[node]
+    def variances(
+        self, u: Scalar, vertices: Array, power: int, order: int = 0
+    ) -> Array:
+        """The diagonal of M^(-power) at these vertices, likewise."""
+
+        def on_host(u: Host, vertices: Host) -> list[Host]:
+            return [self._variances(float(u), vertices, power, order)]
+
+        def evaluate(u: Scalar, vertices: Array) -> Array:
+            return host.call(on_host, [vertices.shape], u, vertices)[0]
+
+        def rule(
+            at: tuple[Array, Array], step: tuple[Array, object]
+        ) -> tuple[Array, Array]:
+            values, slopes = (self.variances(*at, power, order + k) for k in (0, 1))
+            return values, slopes * step[0]
+
+        return host.with_rule(evaluate, rule, u, vertices)
+
+    def _stencil(self, u: float, stride: int, reach: int) -> tuple[Host, Host]:
+        """The nearest nodes first, for stability, and their distances from u."""
+        at = (u - math.log(self._unit)) / _SPACING
+        nodes = stride * (math.floor(at / stride) + 1 + np.arange(-reach, reach))
+        nodes = nodes[np.argsort(np.abs(nodes - at))]
+        table = self._nodes if stride > 1 else self._logs
+        with progress(
+            "Normaliser", iterable=[k for k in nodes if k not in table]
+        ) as bar:
+            for node in bar:
+                # The determinant of (L + tI) / unit stays small as t falls.
+                shift = math.exp(node * _SPACING)
+                factor = self.factorise(1 / self._unit, np.full((1, 1, 1), shift))
+                diagonal = shift * factor.selected_inverse().diagonal
+                self._nodes[node] = factor.logdet, diagonal.sum()
+                if stride == 1:
+                    self._logs[node] = np.log(diagonal)
+        return nodes, (nodes - at) * _SPACING
 
     def _at(self, u: float, power: int, order: int) -> list[float]:
-        if not math.isfinite(v := u - math.log(self._unit)):
+        if not math.isfinite(u):
             return [math.nan] * 2
-        reach = 3 if power == 1 else 4  # each derivative costs a digit
-        nodes = math.floor(v / _SPACING) + 1 + np.arange(-reach, reach)
-        nodes = nodes[np.argsort(np.abs(nodes * _SPACING - v))]  # for stability
-        with progress("Normaliser", iterable=nodes.tolist()) as bar:
-            table = np.ravel([self._node(node) for node in bar])
-        curve = KroghInterpolator(np.repeat(nodes * _SPACING, 2), table)
-        slopes = curve.derivatives(v, order + power + 1)[order:]
-        # With q = t / (t + λ), dq/du = q(1 - q). So the traces Tₖ = Σ qᵏ obey
-        # Tₖ₊₁ = Tₖ - Tₖ' / k, and T₁ is the table's slope.
-        operator = Polynomial([0, 1])
-        for k in range(1, power):
-            operator *= Polynomial([1, -1 / k])
-        scaling = self.size * Polynomial([0, 1]).deriv(order)(v)
-        return [float(slopes[0] - scaling), float(operator.coef @ slopes)]
+        nodes, places = self._stencil(u, 2, 3 if power == 1 else 4)
+        table = np.ravel([self._nodes[node] for node in nodes])
+        curve = KroghInterpolator(np.repeat(places, 2), table)
+        slopes = curve.derivatives(0.0, order + power + 1)[order:]
+        scaling = self.size * Polynomial([-math.log(self._unit), 1]).deriv(order)(u)
+        return [float(slopes[0] - scaling), float(_raising(power) @ slopes[1:])]
+
+    def _variances(self, u: float, vertices: Host, power: int, order: int) -> Host:
+        """In logs, a hub's tiny variance is as accurate as any other."""
+        if not math.isfinite(u):
+            return np.full(len(vertices), np.nan)
+        nodes, places = self._stencil(u, 1, 4 + power)
+        curve = KroghInterpolator(places, np.eye(len(nodes)))
+        table = np.array([self._logs[node][vertices] for node in nodes])
+        logs = curve.derivatives(0.0, order + power) @ (table - table[0])
+        slopes = [np.exp(logs[0] + table[0])]
+        for m in range(len(logs) - 1):
+            slopes.append(
+                sum(math.comb(m, k) * logs[k + 1] * slopes[m - k] for k in range(m + 1))
+            )
+        result = _raising(power) @ slopes[order:]
+        if not order and (result < 1e-8 * slopes[0]).any():
+            raise OutOfRangeError(
+                "normalise='vertex' needs the variance of every vertex, but at this "
+                "lengthscale some are lost in round-off. Use the normalised Laplacian, "
+                "a lower smoothness, or solver='spectral'."
+            )
+        return result
+
+
+def _raising(power: int) -> Host:
+    """The weights that give T = Σ q^power from the derivatives of Σ q.
+
+    With q = t / (t + λ), dq/du = q(1 - q). So Tₖ₊₁ = Tₖ - Tₖ' / k, also vertex by vertex.
+    """
+    return math.prod(
+        (Polynomial([1, -1 / k]) for k in range(1, power)), start=Polynomial(1)
+    ).coef
 
 
 def _lowest_eigenvalue(matrix: Sparse, fronts: Fronts) -> float:

@@ -57,12 +57,16 @@ def plot_correlation(
     return ax
 
 
-def plot_filter(kernel: Given[HasKernel], *, ax: Axes | None = None, **line: Style) -> Axes:
+def plot_filter(
+    kernel: Given[HasKernel], *, ax: Axes | None = None, **line: Style
+) -> Axes:
     """The filter against the eigenvalue, relative to its maximum, on log axes."""
     found = _graph_kernel(kernel)
     with jax.enable_x64(True):
         largest = float(found.domain.largest_eigenvalue()) or 1.0
-        points = largest * np.union1d(np.geomspace(1e-8, 1, 400), np.arange(1, 200) / 200)
+        points = largest * np.union1d(
+            np.geomspace(1e-8, 1, 400), np.arange(1, 200) / 200
+        )
         weights = np.asarray(filter_values(found.spectral_filter(), points, False))
     # Start a decade before the filter first moves.
     shown = points > points[np.argmax(np.abs(weights - weights[0]) > 0.01)] / 10

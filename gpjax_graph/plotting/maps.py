@@ -1,13 +1,14 @@
 """Values on the vertices of a graph."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import matplotlib.pyplot as plt
 import numpy as np
 from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PathCollection
+from matplotlib.colors import Normalize
 from matplotlib.lines import Line2D
 from scipy.spatial import KDTree
 
@@ -16,7 +17,7 @@ from gpjax_graph.plotting.layout import layout
 from gpjax_graph.tables import as_floats
 from gpjax_graph.typing import Given, Host, Labelled, PerVertex
 
-Style: TypeAlias = Any if TYPE_CHECKING else object  # Matplotlib checks its keywords
+Style: TypeAlias = Any  # of Matplotlib's keywords, which it checks itself
 _MANY_VERTICES = 20_000
 _SIDE = 260  # of a typical panel, in points
 
@@ -41,7 +42,9 @@ def plot_values(
     colours = plt.get_cmap(scatter.pop("cmap", None)).with_extremes(bad="0.8")
     style: dict[str, Style] = {"s": width**2, "linewidths": 0, "rasterized": large}
     style |= {"marker": "s" if large else "o", "plotnonfinite": True, "zorder": 2}
-    dots = ax.scatter(*points.T, c=numbers.ravel(), cmap=colours, **(style | scatter))
+    dots = ax.scatter(
+        points[:, 0], points[:, 1], c=numbers.ravel(), cmap=colours, **(style | scatter)
+    )
     if not large:  # beyond this the vertices cover the edges
         _draw_edges(ax, graph, dots, width)
     ax.figure.colorbar(dots, ax=ax, shrink=0.8)
@@ -86,7 +89,9 @@ def plot_prediction(
 def points_of(graph: Graph, coordinates: Given[PerVertex | None]) -> Float[Host, "N 2"]:
     if coordinates is None:
         return graph._derived(layout)
-    points = as_floats(in_vertex_order(coordinates, graph, "coordinates"), "coordinates", "")
+    points = as_floats(
+        in_vertex_order(coordinates, graph, "coordinates"), "coordinates", ""
+    )
     if points.shape[1:] != (2,) or not np.isfinite(points).all():
         raise ValueError(
             f"coordinates needs two finite numbers per vertex; got {points.shape}."
@@ -109,7 +114,7 @@ def _draw_edges(ax: Axes, graph: Graph, dots: PathCollection, width: float) -> N
     pairs = pairs[:, pairs[0] < pairs[1]].T
     lines = LineCollection(list(np.asarray(dots.get_offsets())[pairs]), zorder=1)
     if width < 3 and len(pairs) < 2 * graph.num_vertices:
-        ends = np.ma.filled(dots.get_array(), np.nan)[pairs]
+        ends = _values(dots)[pairs]
         lines.set(array=ends.mean(axis=1), cmap=dots.get_cmap(), norm=dots.norm)
         lines.set_linewidth(width / 2)
     else:
@@ -117,15 +122,25 @@ def _draw_edges(ax: Axes, graph: Graph, dots: PathCollection, width: float) -> N
     ax.add_collection(lines)
 
 
+def _values(dots: PathCollection) -> Float[Host, " N"]:
+    return np.ma.masked_invalid(np.ma.asarray(dots.get_array())).filled(np.nan)
+
+
 def ring(ax: Axes, vertices: Int[Host, " n"], width: float) -> None:
     """Draws these vertices again, on top and outlined, in their own colours."""
-    dots = next(x for x in reversed(ax.collections) if isinstance(x, PathCollection) and x.colorbar)
+    dots = next(
+        x
+        for x in reversed(ax.collections)
+        if isinstance(x, PathCollection) and x.colorbar
+    )
+    x, y = np.asarray(dots.get_offsets())[vertices].T
     ax.scatter(
-        *np.asarray(dots.get_offsets())[vertices].T,
-        c=np.ma.filled(dots.get_array(), np.nan)[vertices],
+        x,
+        y,
+        c=_values(dots)[vertices],
         s=width**2,
         cmap=dots.get_cmap(),
-        norm=dots.norm,
+        norm=cast(Normalize, dots.norm),
         edgecolors="k",
         linewidths=min(width / 9, 1.0),
         rasterized=len(vertices) > 1000,
