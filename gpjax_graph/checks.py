@@ -45,6 +45,12 @@ def check_count(name: str, value: object, least: int = 1) -> int:
     return int(whole)
 
 
+def check_level(level: object) -> float:
+    if not isinstance(level, float | np.floating) or not 0 < level < 1:
+        raise ValueError(f"level must be between 0 and 1, such as 0.95; got {level!r}.")
+    return float(level)
+
+
 def listing(items: Sequence[object], most: int = 10) -> str:
     """The first few items, for a message."""
     shown = ", ".join(repr(item) for item in items[:most])

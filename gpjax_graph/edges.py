@@ -84,8 +84,8 @@ def undirected(
         if unequal.any():
             pair = rows[k := np.argmax(unequal)], both.indices[k]
             raise ValueError(
-                f"The edges are not symmetric: {name(*pair)} weighs {forward[k]:.9g} in "
-                f"total but {name(*pair[::-1])} weighs {backward[k]:.9g}. Say how "
+                f"The edges are not symmetric: {name(*pair)} weighs {forward[k]:.9g} "
+                f"in total but {name(*pair[::-1])} weighs {backward[k]:.9g}. Say how "
                 "to merge the two directions, with symmetrise='mean', 'max' or 'sum'."
             )
     return sp.csr_array((merged, both.indices, both.indptr), shape=shape)

@@ -45,7 +45,8 @@ class Graph:
     def __init__(self, adjacency: Sparse, labels: Labels) -> None:
         if not len(labels.values):
             raise ValueError("The graph is empty; it needs at least one vertex.")
-        adjacency.eliminate_zeros()
+        if not adjacency.data.all():  # a stored one may be read-only
+            adjacency.eliminate_zeros()
         vars(self).update(_adjacency=adjacency, _labels=labels)
 
     @classmethod
@@ -240,9 +241,9 @@ def as_numbered_graph(graph: Given[GraphLike]) -> Graph:
     if converted is not graph and not converted._labels.are_positions:
         raise ValueError(
             "This networkx graph's nodes are not 0..N-1 (they are "
-            f"{listing(converted.labels[:4].tolist(), 3)}), so vertex numbers would be ambiguous. Use "
-            "graph = gpjax_graph.Graph.from_networkx(g), and graph.index(labels) for "
-            "the inputs."
+            f"{listing(converted.labels[:4].tolist(), 3)}), so vertex numbers would be "
+            "ambiguous. Use graph = gpjax_graph.Graph.from_networkx(g), and "
+            "graph.index(labels) for the inputs."
         )
     return converted
 

@@ -102,8 +102,8 @@ def refuse_lookalikes(labels: Shaped[Host, " n"]) -> None:
                 raise ValueError(
                     f"The labels {other!r} and {label!r} look like one vertex, written "
                     "or read in two ways. Read both columns alike, as with dtype=str "
-                    "and skipinitialspace=True, and spell it one way. If they do differ, "
-                    "list every label in vertices=."
+                    "and skipinitialspace=True, and spell it one way. If they do "
+                    "differ, list every label in vertices=."
                 )
 
 
@@ -127,7 +127,7 @@ class Labels:
         self.values = np.arange(count) if self.are_positions else values.copy()
         self.values.flags.writeable = False
         if not self.are_positions:
-            repeated = values[self._find(values) != np.arange(count)]
+            repeated = values[self.find(values) != np.arange(count)]
             if len(repeated):
                 raise ValueError(
                     "Each vertex needs a label of its own, but these repeat: "
@@ -142,7 +142,7 @@ class Labels:
     def _order(self) -> Int[Host, " N"]:
         return np.argsort(self.values)
 
-    def _find(self, labels: Shaped[Host, " n"]) -> Int[Host, " n"]:
+    def find(self, labels: Shaped[Host, " n"]) -> Int[Host, " n"]:
         """Positions, with -1 for unknown labels."""
         count = len(self.values)
         if labels.dtype == object or self.values.dtype == object or not count:
@@ -158,13 +158,13 @@ class Labels:
         single = (
             isinstance(labels, str | bytes)
             or getattr(labels, "ndim", None) == 0
-            or not hasattr(labels, "__iter__")
+            or not (hasattr(labels, "__iter__") or hasattr(labels, "__array__"))
             or (isinstance(labels, tuple | frozenset) and labels in self._table)
         )
         if single:
             labels = labels.reshape(1) if hasattr(labels, "reshape") else [labels]
         labels = as_labels(labels, name)
-        found = self._find(labels)
+        found = self.find(labels)
         if (found < 0).any():
             unknown = distinct(labels[found < 0]).tolist()
             raise UnknownLabelError(

@@ -177,7 +177,7 @@ def as_laplacian(source: Given[LaplacianLike]) -> Laplacian:
 
 
 def normalised(source: Given[LaplacianLike]) -> Laplacian:
-    """The normalised Laplacian of a graph; of a matrix, its form with a unit diagonal."""
+    """The normalised Laplacian of a graph, or a matrix scaled to a unit diagonal."""
     if isinstance(source, Graph | nx.Graph):
         return as_laplacian(as_numbered_graph(source).laplacian(normalised=True))
     if abs((known := as_laplacian(source)).matrix.diagonal().max() - 1) < 1e-12:

@@ -36,9 +36,9 @@ class Binomial(AbstractLikelihood):
         trials = val(self.trials)
         if trials.size > 1 and trials.size not in f.shape[:1] + f.shape[-2:-1]:
             raise ValueError(
-                f"There are trials for {trials.size:,} rows, but f has shape {f.shape}. "
-                "For other rows make another Binomial; GPJax's variational families "
-                "need one number of trials."
+                f"There are trials for {trials.size:,} rows, but f has shape "
+                f"{f.shape}. For other rows make another Binomial; GPJax's variational "
+                "families need one number of trials."
             )
         shape = () if trials.size == 1 else trials.shape[: f.ndim]
         return distributions.BinomialLogits(f, trials.reshape(shape))

@@ -5,8 +5,8 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_close, dense_kernel, grid, matern
-from scipy.stats import multivariate_normal
+from helpers import assert_close, dense_kernel, dense_posterior, gram, grid, matern
+from scipy.stats import multivariate_normal, norm
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
@@ -69,7 +69,11 @@ def test_regressor_equals_a_dense_gp_at_its_fitted_values(solver):
         np.cov(samples) / covariance.max(), covariance[:5, :5] / covariance.max(), 0.05
     )
     assert fitted.score(NAMES[HELD], TRUTH[HELD]) > 0.6
-    assert fitted.n_evaluations_ < 150
+    assert fitted.n_iter_ < 200
+    assert_close(fitted.predict(NAMES, return_cov=True)[1], covariance, 1e-3)
+    reach = norm.ppf(0.9) * np.hypot(std, fitted.noise_std_)
+    assert_close(fitted.predict_interval(NAMES, 0.8), [mean - reach, mean + reach])
+    assert_close(fitted.exceedance(NAMES, 52), norm.sf(52, mean, std))
 
 
 def test_units_of_y_and_of_weights_change_nothing_else():
@@ -92,6 +96,38 @@ def test_scikit_learn_conventions():
     assert (
         GridSearchCV(clone(fitted), options, cv=folds).fit(NAMES, Y).best_score_ > 0.5
     )
+
+
+def test_clones_share_the_graph_and_tables():
+    table = np.ones((144, 2))
+    twin = clone(GraphGPRegressor(NETWORK, features=table))
+    assert twin.graph is NETWORK and twin.features is table
+
+
+def test_weights_divide_the_noise_variance():
+    weights = np.random.default_rng(2).choice([0.5, 1.0, 20.0], 100)
+    fitted = GraphGPRegressor(GRAPH).fit(NAMES[TRAIN], Y[TRAIN], sample_weight=weights)
+    with jax.enable_x64(True):
+        prior = gram(fitted.model_.prior.kernel, GRAPH.index(NAMES))
+    noise, residual = fitted.noise_std_**2 / weights, Y[TRAIN, None] - fitted.y_mean_
+    mean, _, evidence = dense_posterior(
+        fitted.y_scale_**2 * prior, TRAIN, residual, noise
+    )
+    assert_close(fitted.predict(NAMES), fitted.y_mean_ + mean[:, 0], 1e-4)
+    assert_close(fitted.log_marginal_likelihood_, evidence, 1e-4)
+    ignored = GraphGPRegressor(GRAPH).fit(
+        NAMES[[*TRAIN, 0]], [*Y[TRAIN], 1e6], sample_weight=[*(7 * weights), 0]
+    )
+    assert_close(ignored.predict(NAMES), fitted.predict(NAMES), 1e-4)
+
+
+def test_the_summary_is_in_the_units_of_y():
+    fitted = regressor()
+    rows = {x.split()[0]: x.split()[1:] for x in fitted.summary().splitlines()}
+    value, low, _, high = rows["noise"]
+    assert_close(float(value), fitted.noise_std_, 0, rtol=1e-3)
+    assert float(low) < 2.5 < float(high)
+    assert {"lengthscale", "variance", "smoothness"} < set(rows)
 
 
 def test_features_are_aligned_by_label_and_help():
@@ -119,7 +155,7 @@ def test_constant_and_single_observations():
 
 
 @pytest.mark.parametrize(
-    "classes", [["x", "y", "z"], [10, -1, 3], [False, True], [1, "a", (2, 3)]]
+    "classes", [["x", "y", "z"], [10, -2, 3], [False, True], [1, "a", (2, 3)]]
 )
 def test_classifier(classes):
     count = len(classes)

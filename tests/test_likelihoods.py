@@ -83,7 +83,7 @@ def case(name, solver="auto"):
 
 @functools.cache
 def nuts():
-    """The latent values of every log-concave case, which are independent, in one run."""
+    """The independent latent values of every log-concave case, in one run."""
 
     def model():
         white = numpyro.sample("white", distributions.Normal().expand([5, 16]))

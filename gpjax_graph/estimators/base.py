@@ -1,32 +1,41 @@
 """What the regressor and the classifier share: labels in, a fitted posterior out."""
 
+import copy
 import functools
 import numbers
 import warnings
 from collections.abc import Callable
-from typing import Literal, ParamSpec, TypeVar
+from typing import Concatenate, Literal, ParamSpec, TypeVar
 
 import gpjax as gpx
 import jax
 import numpy as np
-import numpy.typing as npt
 from jaxtyping import Float, Int
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from gpjax_graph.checks import check_count, check_option, listing
-from gpjax_graph.estimators import fitting
-from gpjax_graph.estimators.features import feature_tables
-from gpjax_graph.graph import Graph, GraphLike, as_graph
-from gpjax_graph.inference import GraphModel
+from gpjax_graph import rules
+from gpjax_graph.checks import check_count, check_option
+from gpjax_graph.estimators.features import (
+    covariate_columns,
+    feature_groups,
+)
+from gpjax_graph.estimators.fitting import COUNTS, Design, build_model
+from gpjax_graph.estimators.migrations import upgraded
+from gpjax_graph.estimators.search import Choices, Search
+from gpjax_graph.graph import Graph, GraphLike
+from gpjax_graph.inference.parameters import Model
 from gpjax_graph.inference.posterior import GraphPosterior
+from gpjax_graph.inference.prior import condition
+from gpjax_graph.inference.result import Estimate, table
 from gpjax_graph.laplacian import as_laplacian
-from gpjax_graph.typing import Array, Given, Host, Labelled, PerVertex
+from gpjax_graph.typing import Given, Host, Labelled, PerVertex
 
 P = ParamSpec("P")
 R = TypeVar("R")
+E = TypeVar("E", bound="Estimator")
 
 
 def in_64_bit(method: Callable[P, R]) -> Callable[P, R]:
@@ -38,47 +47,39 @@ def in_64_bit(method: Callable[P, R]) -> Callable[P, R]:
     return scoped
 
 
-class GraphGP(BaseEstimator):
-    """A Matérn graph GP whose hyperparameters maximise the evidence.
+def whole_or_not_at_all(
+    fit: Callable[Concatenate[E, P], E],
+) -> Callable[Concatenate[E, P], E]:
+    """Fits a copy, so that an error or an interrupt leaves the old model intact."""
 
-    Args:
-        graph: A ``Graph``, or a networkx graph with any labels.
-        features: An (N, F) table with a row per vertex. It is averaged over
-            neighbours and enters through a linear kernel.
-        hops: How many times the features are averaged.
-        normalise: ``"mean"``, ``"vertex"``, or ``"auto"`` to choose by evidence.
-        smoothness: A fixed number, or ``"auto"`` to fit it.
-        solver: ``"auto"``, ``"spectral"`` or ``"precision"``.
-        max_iter: The most evaluations of the evidence per candidate model.
-    """
+    @functools.wraps(fit)
+    def replacing(self: E, /, *arguments: P.args, **keywords: P.kwargs) -> E:
+        with jax.enable_x64(True):
+            fresh = fit(self.__sklearn_clone__(), *arguments, **keywords)
+        for name in [k for k in vars(self) if k.endswith("_") or k == "_posterior"]:
+            delattr(self, name)
+        for name, value in vars(fresh).items():
+            setattr(self, name, value)
+        return self
 
-    _least_noise = 2e-3
-    _normalised_laplacian = False
+    return replacing
 
-    def __init__(
-        self,
-        graph: Given[GraphLike],
-        *,
-        features: Given[PerVertex | None] = None,
-        hops: Given[int] = 2,
-        normalise: Given[Literal["auto", "mean", "vertex"]] = "auto",
-        smoothness: Given[float | Literal["auto"]] = "auto",
-        solver: Given[Literal["auto", "spectral", "precision"]] = "auto",
-        max_iter: Given[int] = 200,
-    ) -> None:
-        self.graph = graph
-        self.features = features
-        self.hops = hops
-        self.normalise = normalise
-        self.smoothness = smoothness
-        self.solver = solver
-        self.max_iter = max_iter
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.one_d_array = tags.input_tags.string = True
-        tags.input_tags.two_d_array = False
-        return tags
+class Summary(str):
+    """Text that shows as itself at a prompt."""
+
+    __repr__ = str.__str__
+
+
+class Estimator(BaseEstimator):
+    """One that holds a graph, and keeps its posterior out of pickles."""
+
+    def __sklearn_clone__(self: E) -> E:
+        """Graphs and tables are only read, so clones share them."""
+        twin = type(self)(**self.get_params(deep=False))
+        if hasattr(self, "_metadata_request"):
+            twin._metadata_request = copy.deepcopy(self._metadata_request)
+        return twin
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_fitted" in vars(self)
@@ -87,109 +88,185 @@ class GraphGP(BaseEstimator):
         # JAX arrays would unpickle as float32 with 64-bit mode off; they are remade.
         return {k: v for k, v in super().__getstate__().items() if k != "_posterior"}
 
-    def _observations(
-        self, vertices: Given[Labelled], y: Given[npt.ArrayLike]
-    ) -> tuple[Graph, Int[Host, " n"], Host]:
-        graph = as_graph(self.graph)
-        positions, y = graph.positions(vertices), np.asarray(y)
-        if y.ndim == 2 and y.shape[1] == 1:
-            y = y[:, 0]
-        if y.shape != positions.shape:
-            raise ValueError(
-                f"vertices has {len(positions):,} labels but y has shape {y.shape}; "
-                "give one value of y per vertex."
-            )
-        if not len(y):
-            raise ValueError("vertices and y are empty; give at least one observation.")
-        return graph, positions, y
 
-    @staticmethod
-    def _refuse_missing(graph: Graph, positions: Int[Host, " missing"]) -> None:
-        if len(positions):
-            where = listing(graph.labels[positions].tolist())
-            raise ValueError(
-                f"y is missing, NaN or infinite at {where}. "
-                "Leave unobserved vertices out of the data."
-            )
+class GraphGP(Estimator):
+    """A graph GP whose hyperparameters maximise the evidence.
 
-    def _fit(
-        self, graph: Graph, positions: Int[Host, " n"], targets: Float[Host, "n p"]
+    Args:
+        graph: A ``Graph``, or a networkx graph with any labels.
+        features: A table with a row per vertex, to predict from. The evidence weighs a
+            vertex's own values, their mean over each hop, and a nonlinear kernel.
+        covariates: A table with a row per vertex that enters linearly, as it is.
+        hops: How many times the features are averaged over neighbours.
+        kernel: ``"matern"``, ``"learned"``, or ``"auto"`` to choose by evidence.
+        normalise: ``"mean"``, ``"vertex"``, or ``"auto"`` likewise.
+        smoothness: A fixed number, or ``"auto"`` to fit it.
+        solver: ``"auto"``, ``"spectral"`` or ``"precision"``.
+        max_iter: The most evaluations of the evidence per candidate model.
+    """
+
+    _normalised_laplacian = False
+
+    def __init__(
+        self,
+        graph: Given[GraphLike],
+        *,
+        features: Given[PerVertex | None] = None,
+        covariates: Given[PerVertex | None] = None,
+        hops: Given[int] = 2,
+        kernel: Given[Literal["auto", "matern", "learned"]] = "auto",
+        normalise: Given[Literal["auto", "mean", "vertex"]] = "auto",
+        smoothness: Given[float | Literal["auto"]] = "auto",
+        solver: Given[Literal["auto", "spectral", "precision"]] = "auto",
+        max_iter: Given[int] = 200,
     ) -> None:
-        """``targets`` are centred and scaled."""
+        self.graph = graph
+        self.features = features
+        self.covariates = covariates
+        self.hops = hops
+        self.kernel = kernel
+        self.normalise = normalise
+        self.smoothness = smoothness
+        self.solver = solver
+        self.max_iter = max_iter
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.one_d_array = tags.input_tags.string = True
+        tags.input_tags.categorical = True
+        return tags
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        defaults = vars(type(self)(None))
+        super().__setstate__(defaults | upgraded(state))
+
+    def _choices(self) -> Choices:
+        check_option("kernel", self.kernel, ("auto", "matern", "learned"))
         check_option("normalise", self.normalise, ("auto", "mean", "vertex"))
         check_option("solver", self.solver, ("auto", "spectral", "precision"))
-        nu = self.smoothness
-        if not (
-            nu == "auto" or (isinstance(nu, numbers.Real) and 0 < float(nu) < np.inf)
+        nu = None if isinstance(self.smoothness, str) else self.smoothness
+        if self.smoothness != "auto" and not (
+            isinstance(nu, numbers.Real) and 0 < nu < np.inf
         ):
             raise ValueError(
-                f"smoothness must be 'auto' or a positive number; got {nu!r}."
+                "smoothness must be 'auto' or a positive number; got "
+                f"{self.smoothness!r}."
             )
-        max_iter = check_count("max_iter", self.max_iter)
-        for name in ("_fitted", "_posterior"):
-            self.__dict__.pop(name, None)
-        self.graph_, self._positions, self._targets = graph, positions, targets
-        self._laplacian = as_laplacian(graph.laplacian(self._normalised_laplacian))
-        normalise, nu = self.normalise, None if nu == "auto" else float(nu)
-        tables, fits = feature_tables(self.features, graph, self.hops), []
-        for table in tables:
-            self._features = table
-            data = self._data()
-            problem = fitting.Problem(
-                self._laplacian, data, self._least_noise, max_iter
+        if self.kernel == "learned" and (nu or self.solver == "precision"):
+            raise ValueError(
+                "kernel='learned' has no smoothness and no precision matrix; leave "
+                "smoothness and solver at 'auto'."
             )
-            fits.append(problem.search(normalise, nu, self.solver))
-            normalise = fits[0].structure.normalise
-        best = fitting.best_of(fits)
-        self._features, self._fitted = tables[best], fits[best]
-        structure, values, _, _, trouble = fits[best]
-        self.normalise_, self.lengthscale_ = structure.normalise, values["lengthscale"]
-        self.smoothness_ = structure.smoothness or values["smoothness"]
-        self.n_evaluations_ = sum(fit.evaluations for fit in fits)
-        if trouble:
-            warnings.warn(f"The fit did not converge: {trouble}", ConvergenceWarning, 4)
+        most = check_count("max_iter", self.max_iter)
+        return Choices(self.kernel, self.normalise, nu and float(nu), self.solver, most)
 
-    def _inputs(self, positions: Int[Host, " n"]) -> Float[Array, "n columns"]:
-        return np.column_stack([positions, self._features[positions]])
+    def _fit(
+        self,
+        graph: Graph,
+        positions: Int[Host, " n"],
+        targets: Float[Host, "n p"],
+        design: Design,
+        varies: bool,
+    ) -> None:
+        """Gaussian and Student ``targets`` are centred and scaled."""
+        choices = self._choices()
+        if not len(positions):
+            raise ValueError("There is nothing to fit; give at least one observation.")
+        most = 512 if len(positions) <= rules.MOST_FOR_NONLINEAR else 32
+        groups = feature_groups(self.features, graph, self.hops, most)
+        columns, self._covariates = covariate_columns(self.covariates, graph, positions)
+        self._features = np.hstack([*groups.values(), columns])
+        widths = {name: group.shape[1] for name, group in groups.items()}
+        self._design = design._replace(groups=widths, covariates=columns.shape[1])
+        self.graph_, self._positions, self._targets = graph, positions, targets
+        laplacian = as_laplacian(graph.laplacian(self._normalised_laplacian))
+        search = Search(graph, laplacian, self._design, self._data(), choices)
+        self._fitted = found = search.best() if varies else search.unfitted()
+        self._laplacian = search.laplacian_of(found.structure)
+        self.kernel_ = "learned" if found.structure.learned else "matern"
+        self.normalise_ = found.structure.normalise
+        self.lengthscale_ = found.values.get("lengthscale", np.nan)
+        self.smoothness_ = found.structure.smoothness or found.values.get(
+            "smoothness", np.nan
+        )
+        self.n_iter_ = self.n_evaluations_ = found.evaluations
+        self._posterior = condition(self.model_, self._data())
+        if found.problem:
+            message = f"The fit did not converge: {found.problem}"
+            warnings.warn(message, ConvergenceWarning, 4)
+
+    def _inputs(self, positions: Int[Host, " n"]) -> Float[Host, "n columns"]:
+        offset = np.zeros((len(positions), int(self._design.likelihood in COUNTS)))
+        return np.column_stack([positions, self._features[positions], offset])
 
     def _data(self) -> gpx.Dataset:
-        return gpx.Dataset(self._inputs(self._positions), self._targets)
+        x, design = self._inputs(self._positions), self._design
+        if design.amounts is not None and design.likelihood in COUNTS[:2]:
+            x[:, -1] = np.log(design.amounts)
+        return gpx.Dataset(x, self._targets)
 
-    @in_64_bit
-    def inputs(self, vertices: Given[Labelled]) -> Float[Array, "n columns"]:
-        """The rows that ``model_`` takes: the vertex number, then its features."""
+    def inputs(self, vertices: Given[Labelled]) -> Float[Host, "n columns"]:
+        """The rows that ``model_`` takes; for counts, at unit exposure."""
         check_is_fitted(self)
         return self._inputs(self.graph_.positions(vertices))
 
     @property
     @in_64_bit
-    def model_(self) -> GraphModel:
+    def model_(self) -> Model:
         """The fitted GPJax model, in scaled units. It needs 64-bit mode."""
         check_is_fitted(self)
-        columns, fitted = 1 + self._features.shape[1], self._fitted
-        return fitting.build_model(
-            self._laplacian, columns, fitted.structure, fitted.values
-        )
+        return build_model(self._laplacian, self._design, *self._fitted[:2])[0]
 
     @property
     @in_64_bit
     def posterior_(self) -> GraphPosterior:
         """``model_`` conditioned on the scaled training data."""
         if "_posterior" not in vars(self):
-            self._posterior = self.model_.condition(self._data())
+            self._posterior = condition(self.model_, self._data())
         return self._posterior
 
-    def _latent(
-        self, vertices: Given[Labelled]
-    ) -> tuple[Float[Host, "n p"], Float[Host, " n"]]:
-        """Scaled means and variances."""
-        x, columns = self.inputs(vertices), self._targets.shape[1]
-        if not len(x):
-            return np.empty((0, columns)), np.empty(0)
-        mean, variance = self.posterior_.moments(x, joint=False)
-        return np.asarray(mean), np.asarray(variance)
+    def _means(self, vertices: Given[Labelled]) -> Float[Host, "n p"]:
+        if not len(x := self.inputs(vertices)):
+            return np.empty((0, self._targets.shape[1]))
+        return np.asarray(self.posterior_.means(x))
 
     def _left_out(self) -> tuple[Float[Host, "n p"], Float[Host, " n"]]:
         """Scaled leave-one-out means, and variances with noise."""
-        errors, variances = self.posterior_.solved.left_out()
-        return self._targets - np.asarray(errors), np.asarray(variances)
+        errors, variances = map(np.asarray, self.posterior_.solved.left_out())
+        return self._targets - errors, variances
+
+    @in_64_bit
+    def _coefficients(self) -> tuple[Float[Host, "p c"], Float[Host, " c"]]:
+        """Scaled means and deviations: per unit of each covariate, then the level."""
+        check_is_fitted(self)
+        (_, centres, scales), p = self._covariates, self._targets.shape[1]
+        level = self._fitted.values.get("constant", self._design.level)
+        if not len(scales) and self._design.likelihood not in COUNTS:
+            return np.zeros((p, 1)), np.full(1, np.nan)
+        mean, covariance = map(np.asarray, self.posterior_.linear_terms())
+        to_units = np.diag(np.r_[1 / scales, 1])
+        to_units[-1, :-1], ours = -centres / scales, slice(-len(to_units), None)
+        mean = (to_units @ mean[ours]).T + level * np.eye(len(to_units))[-1]
+        return mean, np.sqrt(np.diag(to_units @ covariance[ours, ours] @ to_units.T))
+
+    def _summary(self, scale: float, coefficients: dict[str, Estimate]) -> Summary:
+        fitted, rows = self._fitted, {}
+        known = fitted.estimates or {
+            k: Estimate(v, np.nan, np.nan) for k, v in fitted.values.items()
+        }
+        for name, (value, low, high, limit, _) in known.items():
+            if name != "constant" and not name.startswith("weights"):
+                unit = scale ** (2 * name.endswith("variance") + (name == "noise"))
+                unit *= self._noise_unit() if name == "noise" else 1
+                rows[name] = Estimate(unit * value, unit * low, unit * high, limit)
+        kernel = "Learned" if fitted.structure.learned else "Matérn"
+        fixed = f", smoothness {self.smoothness_:g}" * bool(fitted.structure.smoothness)
+        head = (
+            f"{kernel} kernel{fixed}, normalise='{self.normalise_}', "
+            f"{self._design.likelihood} likelihood, {len(self._positions):,} rows"
+        )
+        listed = [table(coefficients, "coefficient")] if coefficients else []
+        return Summary("\n".join([head, table(rows), *listed]))
+
+    def _noise_unit(self) -> float:
+        return 1.0

@@ -1,109 +1,161 @@
-"""Builds the candidate models, and chooses among them by evidence."""
+"""An estimator's GPJax model, as plain numbers and built from them.
 
-from collections.abc import Sequence
+Plain numbers unpickle the same with 64-bit mode on or off, and on any GPJax.
+"""
+
 from typing import Literal, NamedTuple
 
 import equinox as eqx
 import gpjax as gpx
 import numpy as np
+from gpjax.kernels.base import Constant
 from gpjax.parameters import SigmoidBounded
+from jaxtyping import Float
 
-from gpjax_graph import rules
 from gpjax_graph.fixed import Fixed
-from gpjax_graph.inference import GraphModel, GraphPrior
+from gpjax_graph.inference import GraphPrior
 from gpjax_graph.inference.fit import fit
-from gpjax_graph.kernels import GraphKernel
+from gpjax_graph.inference.parameters import Model
+from gpjax_graph.inference.result import Estimate
+from gpjax_graph.kernels import GraphKernel, LearnedKernel
 from gpjax_graph.laplacian import Laplacian
+from gpjax_graph.likelihoods import Binomial, NegativeBinomial, Offset, WeightedGaussian
+from gpjax_graph.typing import Host, Parameter
 
-_NORMALISATIONS: tuple[Literal["mean", "vertex"], ...] = "mean", "vertex"
-_NAMES = {
-    "obs_stddev": "noise",
-    "kernels[0].variance": "variance",
-    "kernels[1].variance": "feature_variance",
-}
+Normalise = Literal["mean", "vertex"]
+Likelihood = Literal["gaussian", "student", "poisson", "negative_binomial", "binomial"]
+COUNTS = "poisson", "negative_binomial", "binomial"
+Values = dict[str, float]
 
 
 class Structure(NamedTuple):
-    normalise: Literal["mean", "vertex"]
+    normalise: Normalise
     smoothness: float | None  # None to fit it
-    solver: Literal["spectral", "precision"]
+    solver: Literal["auto", "spectral", "precision"]
+    learned: bool = False
+    independent: bool = False  # an effect per vertex
+    nonlinear: bool = False  # a kernel on the own features
 
 
 class Fitted(NamedTuple):
-    """Plain numbers, which unpickle the same with 64-bit mode on or off."""
-
     structure: Structure
-    values: dict[str, float]
+    values: Values
     evidence: float
     evaluations: int
     problem: str | None
+    estimates: dict[str, Estimate] | None = None
+
+
+class Design(NamedTuple):
+    """What every candidate shares. Input columns are the vertex, then each group of
+    features, then the covariates, then the log exposure.
+    """
+
+    groups: dict[str, int]  # the number of columns in each
+    covariates: int = 0
+    likelihood: Likelihood = "gaussian"
+    least_noise: float = 0.0
+    level: float = 0.0  # of counts, on the link scale
+    amounts: Float[Host, " n"] | None = None  # weights, exposures or trials
 
 
 def build_model(
-    laplacian: Laplacian, columns: int, structure: Structure, values: dict[str, float]
-) -> GraphModel:
-    """For inputs whose first column is the vertex and whose others are features."""
-    nu = structure.smoothness
-    kernel = GraphKernel(
-        laplacian,
-        active_dims=[0] if columns > 1 else None,
-        lengthscale=values.get("lengthscale", 1.0),
-        variance=values.get("variance", 1.0),
-        smoothness=values.get("smoothness", 1.0) if nu is None else Fixed(nu),
-        normalise=structure.normalise,
+    laplacian: Laplacian, design: Design, structure: Structure, values: Values
+) -> tuple[Model, list[str]]:
+    """The model, and the name of each term of its kernel; absent values are 1."""
+
+    def get(name: str) -> float:
+        return values.get(name, 1.0)
+
+    def variance(name: str) -> Parameter:
+        if not counts:
+            return get(name)
+        # Separated classes would send it to infinity.
+        return SigmoidBounded(min(get(name), 100 - 1e-9), low=0.0, high=100.0)
+
+    counts, nu = design.likelihood in COUNTS, structure.smoothness
+    size, normalise = variance("variance"), structure.normalise
+    if structure.learned:
+        weights = np.array([x for k, x in values.items() if k.startswith("weights")])
+        start = weights if len(weights) else None
+        terms = {"": LearnedKernel(laplacian, [0], start, size, normalise=normalise)}
+    else:
+        shape = get("lengthscale"), size, get("smoothness") if nu is None else Fixed(nu)
+        terms = {"": GraphKernel(laplacian, [0], *shape, normalise=normalise)}
+    first = 1
+    for name, width in design.groups.items():
+        columns = slice(first, first := first + width)
+        terms[name] = gpx.kernels.Linear(columns, variance(f"{name} variance"))
+        if name == "own" and structure.nonlinear:
+            parts = get("nonlinear lengthscale"), variance("nonlinear variance")
+            terms["nonlinear"] = gpx.kernels.RBF(columns, *parts)
+    if structure.independent:
+        terms["independent"] = gpx.kernels.White([0], variance("independent variance"))
+    # Priors wide enough to be flat; on a link scale, only as wide as is plausible.
+    if design.covariates:
+        columns = slice(first, first := first + design.covariates)
+        wide = Fixed(25.0 if counts else 1e6)
+        terms["covariates"] = gpx.kernels.Linear(columns, wide)
+    if design.covariates or counts:
+        terms["intercept"] = Constant(constant=Fixed(1.0 if counts else 1e6))
+    mean = gpx.mean_functions.Zero()
+    if counts:
+        mean = gpx.mean_functions.Constant(values.get("constant", design.level))
+        mean += Offset(first)
+    kernel = (
+        gpx.kernels.SumKernel(list(terms.values())) if len(terms) > 1 else terms[""]
     )
-    if columns > 1:
-        kernel += gpx.kernels.Linear(
-            slice(1, columns), values.get("feature_variance", 1.0)
-        )
-    prior = GraphPrior(kernel, gpx.mean_functions.Zero(), 1e-9, structure.solver)
-    return prior * gpx.likelihoods.Gaussian(values.get("noise", 1.0))
+    prior = GraphPrior(kernel, mean, 1e-9, structure.solver)
+    return _with_likelihood(prior, design, values), list(terms)
 
 
-def best_of(fits: list[Fitted]) -> int:
-    """A tie, as on a regular graph, goes to the first and not to round-off."""
-    evidence = np.array([fit.evidence for fit in fits])
-    return int(np.argmax(evidence >= evidence.max() - 1e-2))
+def _with_likelihood(prior: GraphPrior, design: Design, values: Values) -> Model:
+    likelihoods, noise = gpx.likelihoods, values.get("noise", 0.3)
+    match design.likelihood:
+        case "poisson":
+            return prior * likelihoods.Poisson()
+        case "binomial" if design.amounts is not None:
+            return prior * Binomial(design.amounts)
+        case "negative_binomial":
+            return prior * NegativeBinomial(values.get("dispersion", 1.0))
+        case "student":
+            return prior * likelihoods.StudentT(
+                values.get("degrees_of_freedom", 4.0), noise
+            )
+    if design.amounts is None:
+        return prior * likelihoods.Gaussian(noise)
+    return prior * WeightedGaussian(noise, design.amounts)
 
 
-class Problem(NamedTuple):
-    laplacian: Laplacian
-    data: gpx.Dataset
-    least_noise: float
-    max_iter: int
-
-    def _optimise(self, structure: Structure, start: dict[str, float]) -> Fitted:
-        model = build_model(self.laplacian, self.data.in_dim, structure, start)
-        if not np.any(self.data.y):  # constant targets leave nothing to learn
-            evidence = float(model.condition(self.data).log_marginal_likelihood)
-            values = {"lengthscale": 1.0, "smoothness": 1.0, "noise": 1.0}
-            return Fitted(structure, values, evidence, 1, None)
-        noise = max(start.get("noise", 0.3), 1.2 * self.least_noise)
-        bounded = SigmoidBounded(noise, low=self.least_noise, high=10.0)
+def optimise(
+    laplacian: Laplacian,
+    design: Design,
+    structure: Structure,
+    start: Values,
+    data: gpx.Dataset,
+    most: int,
+) -> Fitted:
+    model, terms = build_model(laplacian, design, structure, start)
+    if design.likelihood == "gaussian":
+        noise = max(start.get("noise", 0.3), 1.2 * design.least_noise)
+        bounded = SigmoidBounded(min(noise, 50.0), low=design.least_noise, high=100.0)
         model = eqx.tree_at(lambda m: m.likelihood.obs_stddev, model, bounded)
-        result = fit(model, self.data, max_evaluations=self.max_iter)
-        values = {_NAMES.get(k, k): v.value for k, v in result.estimates.items()}
-        problem = None if result.converged else "it was still moving. Raise max_iter."
-        return Fitted(structure, values, result.evidence, result.evaluations, problem)
-
-    def search(self, normalise: str, nu: float | None, solver: str) -> Fitted:
-        """The structure and values with the highest evidence."""
-        normalisations = [n for n in _NORMALISATIONS if normalise in (n, "auto")]
-        wholes: Sequence[float] = [1, 2, 3] if solver == "precision" else []
-        if solver == "auto" and self.data.in_dim == 1 and normalise != "vertex":
-            wholes = rules.whole_smoothnesses(self.laplacian, self.data.n)
-        if nu is not None:
-            wholes = [nu] if solver == "precision" or nu in wholes else []
-        fits: list[Fitted] = []
-        for whole in wholes:
-            if fits and best_of(fits) < len(fits) - 1:
-                break
-            structure = Structure(normalisations[0], float(whole), "precision")
-            fits.append(self._optimise(structure, fits[-1].values if fits else {}))
-        fits = fits or [
-            self._optimise(Structure(name, nu, "spectral"), {})
-            for name in normalisations
-        ]
-        return fits[best_of(fits)]._replace(
-            evaluations=sum(f.evaluations for f in fits)
+    result = fit(model, data, max_evaluations=most, restart=False if start else None)
+    estimates = {_renamed(x.path, terms): x for x in result.estimates.values()}
+    values, problem = {name: x.value for name, x in estimates.items()}, None
+    if len(rows := result.posterior.unconverged):
+        problem = f"the sites of {len(rows):,} rows did not settle."
+    elif not result.converged:
+        problem = (
+            f"it was still moving after {result.evaluations} steps. Raise max_iter."
         )
+    return Fitted(
+        structure, values, result.evidence, result.evaluations, problem, estimates
+    )
+
+
+def _renamed(path: str, terms: list[str]) -> str:
+    owner, _, name = path.rpartition(".")
+    if "kernels[" in owner:
+        return f"{terms[int(owner.partition('[')[2][:-1])]} {name}".strip()
+    return "noise" if name in ("obs_stddev", "scale") else name

@@ -23,13 +23,18 @@ _MANY_ROWS = 500  # beyond this the evidence seldom has two peaks, and starts ar
 
 
 def fit(
-    model: Given[Model], data: Given[gpx.Dataset], *, max_evaluations: Given[int] = 300
+    model: Given[Model],
+    data: Given[gpx.Dataset],
+    *,
+    max_evaluations: Given[int] = 300,
+    restart: bool | None = None,
 ) -> FitResult:
     """Maximise the evidence of ``GraphPrior(...) * likelihood`` on ``data``.
 
     Frozen parameters stay, and bounded ones stay within their bounds. Those left at
     GPJax's defaults start from the data's own scales. Each step costs a factorisation,
     and a little more per trainable number; most climbs take 5 to 15 steps.
+    ``restart`` climbs from four more starts; by default it does so up to 500 rows.
     """
     budget = check_count("max_evaluations", max_evaluations)
     if is_traced(model, data):
@@ -53,11 +58,12 @@ def fit(
             "Freeze some, or use gpx.fit.",
         )
         scales = starts.scales_of(model, x, y)
+        restart = len(x) <= _MANY_ROWS if restart is None else restart
         (own, box), *others = (
             starts.start_and_box(
                 parameters, model, 1.0 * x, scales, guess, plan.smoothness
             )
-            for guess in starts.GUESSES[: 1 if len(x) > _MANY_ROWS else None]
+            for guess in starts.GUESSES[: None if restart else 1]
         )
         points = [own, *([box.centre] * bool(others)), *(b.centre for _, b in others)]
         kind = Evidence if first.is_gaussian else ApproximateEvidence

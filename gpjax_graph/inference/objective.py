@@ -165,7 +165,9 @@ class ApproximateEvidence(Evidence):
 
         def slack(last: Sweep) -> float:
             gap = (
-                abs(float(last.evidence()) - self._best) if self._sites else 0.01 * len(self.y)
+                abs(float(last.evidence()) - self._best)
+                if self._sites
+                else 0.01 * len(self.y)
             )
             return max(0.03 * float(gap), TOLERANCE / 10)
 

@@ -64,7 +64,9 @@ class Plan(NamedTuple):
             field = _basis_gram(source, self.solver == "resolvent")
             c, vertices = field.coefficients, field.vertices
             if self.solver == "spectral-complement":
-                field = eigen.Complement(source, source.kernel.domain.eigen(), c, vertices)
+                field = eigen.Complement(
+                    source, source.kernel.domain.eigen(), c, vertices
+                )
             elif self.solver == "spectral-weights":
                 basis = source.kernel.domain.eigen()
                 field = eigen.Weights(source, basis, c, vertices, self.even)

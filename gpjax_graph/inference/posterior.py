@@ -153,9 +153,12 @@ class GraphPosterior(Posterior):
         They come in the kernel's order: one per column of each ``Linear`` kernel, and
         one for each ``Constant``.
         """
+        return _distribution(*self.linear_terms())
+
+    def linear_terms(self) -> tuple[Float[Array, "q p"], Float[Array, "q q"]]:
         (field, _, _), factor, solution = self.solved
         if isinstance(factor, LinearFactor):
-            return _distribution(factor.coefficients(solution), factor.covariance)
+            return factor.coefficients(solution), factor.covariance
         kernel, x = self.prior.kernel, field.source.x
         if not (terms := Terms((), (), linear_terms(kernel, x.shape[1]))).linear:
             raise ValueError(
@@ -165,7 +168,7 @@ class GraphPosterior(Posterior):
         cross = features_of(x, terms.columns) * variances
         explained = dense.product(cross.T, factor.solve(cross).alpha)
         prior = dense.namespace(variances).diag(variances)
-        return _distribution(dense.product(cross.T, solution.alpha), prior - explained)
+        return dense.product(cross.T, solution.alpha), prior - explained
 
     @property
     def log_marginal_likelihood(self) -> Float[Array, ""]:

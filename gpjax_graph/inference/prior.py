@@ -135,8 +135,8 @@ def checked_posterior(
     for name, values in ("X", data.X), ("y", data.y):
         if not is_traced(values) and not np.isfinite(unmasked(values)).all():
             raise ValueError(
-                f"{name} has NaN or infinite values. Leave out rows that are unobserved "
-                "or have no exposure."
+                f"{name} has NaN or infinite values. Leave out rows that are "
+                "unobserved or have no exposure."
             )
     if not isinstance(model.likelihood, Gaussian):
         check_outcomes(model.likelihood, dense.plain(data.y))

@@ -11,7 +11,7 @@ from gpjax_graph.inference.newton import Climb, whitened
 from gpjax_graph.inference.parameters import Block, Model, Parameters
 from gpjax_graph.typing import Host
 
-_Z = 1.959964
+Z = 1.959964
 _LIMITS = {
     "lengthscale": ("no correlation", "the intrinsic limit"),
     "smoothness": ("the roughest limit", "the diffusion kernel"),
@@ -30,6 +30,11 @@ class Estimate(NamedTuple):
     low: float  # of the 95% interval
     high: float
     limit: str = ""  # which limit or bound the optimum is at, if any
+    path: str = ""  # in the model
+
+    @classmethod
+    def normal(cls, mean: float, std: float) -> "Estimate":
+        return cls(mean, mean - Z * std, mean + Z * std)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -46,7 +51,7 @@ class FitResult:
     @property
     def intervals(self) -> dict[str, tuple[float, float]]:
         """Each trainable parameter's 95% interval, from the evidence's curvature."""
-        return {name: (low, high) for name, (_, low, high, _) in self.estimates.items()}
+        return {name: (x.low, x.high) for name, x in self.estimates.items()}
 
     def __repr__(self) -> str:
         solver = getattr(self.posterior, "solver", "dense")
@@ -57,10 +62,10 @@ class FitResult:
         )
 
 
-def table(estimates: dict[str, Estimate]) -> str:
-    width = max(map(len, ["parameter", *estimates]))
-    lines = [f"{'parameter':{width}}  {'estimate':>10}  95% interval"]
-    for name, (value, low, high, limit) in estimates.items():
+def table(estimates: dict[str, Estimate], heading: str = "parameter") -> str:
+    width = max(map(len, [heading, *estimates]))
+    lines = [f"{heading:{width}}  {'estimate':>10}  95% interval"]
+    for name, (value, low, high, limit, _) in estimates.items():
         interval = f"{low:.4g} to {high:.4g}"
         lines.append(f"{name:{width}}  {value:10.4g}  {interval:22}  {limit}".rstrip())
     return "\n".join(lines)
@@ -72,7 +77,8 @@ def estimates(parameters: Parameters, climb: Climb) -> dict[str, Estimate]:
     found = {}
     for name, block in zip(parameters.names(), parameters.blocks, strict=True):
         for k, estimate in enumerate(_estimates(block, climb, errors[block.at])):
-            found[f"{name}[{k}]" if block.start.size > 1 else name] = estimate
+            which = f"[{k}]" if block.start.size > 1 else ""
+            found[name + which] = estimate._replace(path=block.path + which)
     return found
 
 
@@ -83,10 +89,10 @@ def _estimates(block: Block, climb: Climb, errors: Float[Host, " k"]) -> list[Es
     moving = np.sign(drift) * (np.abs(drift) > 0.5) * block.log * climb.converged
     stopped = 1.0 * (point >= box.high[at] - 1e-9) - (point <= box.low[at] + 1e-9)
     side = np.where(stopped, stopped, moving)
-    below, above = point - _Z * errors, point + _Z * errors
+    below, above = point - Z * errors, point + Z * errors
     if block.log:
         power = _POWERS.get(block.name, 1)
-        inward = np.log1p(power * _Z * errors) / power
+        inward = np.log1p(power * Z * errors) / power
         below = np.where(side > 0, point - inward, np.where(side, -np.inf, below))
         above = np.where(side < 0, point + inward, np.where(side, np.inf, above))
         below[below < box.low[at]], above[above > box.high[at]] = -np.inf, np.inf

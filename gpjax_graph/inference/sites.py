@@ -67,7 +67,7 @@ class Matched(Rule):
         return 0.0
 
     def _tilted(self, cavity: Normal, around: Normal) -> tuple[Normal, Array]:
-        """The moments and log mass of cavity × likelihood, by nodes placed ``around``."""
+        """The moments and log mass of cavity × likelihood; nodes start ``around``."""
         if len(self.y) <= _ROWS or is_traced(self, cavity) or type(self) is Linked:
             return _integrate(self, cavity, around)
 
@@ -266,8 +266,8 @@ def check_outcomes(
     """``name`` describes the rows at some positions."""
     if y.shape[1] != 1 or getattr(likelihood, "num_latent_functions", 1) != 1:
         raise ValueError(
-            f"{type(likelihood).__name__} needs one column of y and one latent value per "
-            "row here. Fit the columns one at a time, or use a variational family."
+            f"{type(likelihood).__name__} needs one column of y and one latent value "
+            "per row here. Fit the columns one at a time, or use a variational family."
         )
     most = {gpjax.Bernoulli: 1, gpjax.Poisson: np.inf, NegativeBinomial: np.inf}
     limit: Array = most.get(type(likelihood))

@@ -165,8 +165,8 @@ class RandomWalkKernel(AbstractGraphKernel):
 class LearnedKernel(AbstractGraphKernel):
     """A flexible filter on the normalised Laplacian, which need not fall with λ.
 
-    It suits networks whose neighbours are not alike. The filter is piecewise linear, with
-    a positive weight at each of ``knots``. It needs eigenpairs.
+    It suits networks whose neighbours are not alike. The filter is piecewise linear,
+    with a positive weight at each of ``knots``. It needs eigenpairs.
     """
 
     weights: Parameter

@@ -106,10 +106,10 @@ class Factor(abc.ABC):
     def slopes(
         self, left: Solution, right: Solution, copies: int
     ) -> tuple[Field, Array]:
-        """The gradient of (tr(aᵀ Σ b) - copies · log det Σ) / 2 in the field and the noise.
+        """The gradient of (tr(aᵀ Σ b) - copies · log det Σ) / 2 in field and noise.
 
-        a and b are the two α, held still, and a bᵀ must be symmetric. With a = b this is
-        the gradient of the evidence.
+        a and b are the two α, held still, and a bᵀ must be symmetric. With a = b this
+        is the gradient of the evidence.
         """
 
 

@@ -166,7 +166,8 @@ class ShiftedLaplacian:
 def _raising(power: int) -> Host:
     """The weights that give T = Σ q^power from the derivatives of Σ q.
 
-    With q = t / (t + λ), dq/du = q(1 - q). So Tₖ₊₁ = Tₖ - Tₖ' / k, also vertex by vertex.
+    With q = t / (t + λ), dq/du = q(1 - q). So Tₖ₊₁ = Tₖ - Tₖ' / k, also vertex by
+    vertex.
     """
     return math.prod(
         (Polynomial([1, -1 / k]) for k in range(1, power)), start=Polynomial(1)
