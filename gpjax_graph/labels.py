@@ -84,11 +84,11 @@ def spelling(label: object) -> str:
     """Text that is equal for two ways of reading or typing one label."""
     text = label.decode("latin-1") if isinstance(label, bytes) else str(label)
     text = " ".join(
-        unicodedata.normalize("NFKC", text).strip("\ufeff\u200b \t\"'").split()
+        unicodedata.normalize("NFKC", text).strip("\ufeff\u200b\0 \t\"'").split()
     )
     if number := _WHOLE.fullmatch(text):
         return number[1] + number[2]
-    return text.casefold() if len(text) > 2 else text
+    return text.casefold().rstrip(".") if len(text) > 2 else text
 
 
 def refuse_lookalikes(labels: Shaped[Host, " n"]) -> None:
@@ -167,9 +167,12 @@ class Labels:
         found = self.find(labels)
         if (found < 0).any():
             unknown = distinct(labels[found < 0]).tolist()
+            wanted, known = spelling(unknown[0]), self.values.tolist()
+            near = next((x for x in known if spelling(x) == wanted), None)
+            hint = f" It writes {unknown[0]!a} as {near!a}." * (near is not None)
             raise UnknownLabelError(
                 f"Unknown vertices in {name}: {listing(unknown, 20)}. The graph's "
-                f"labels are {listing(self.values.tolist(), 3)}."
+                f"labels are {listing(known, 3)}.{hint}"
             )
         return found
 

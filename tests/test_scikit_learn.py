@@ -10,10 +10,16 @@ from gpjax_graph.estimators import GraphGPClassifier, GraphGPRegressor
 
 LINE = Graph.from_networkx(nx.path_graph(60))
 # These want X validated as a table of numbers, or predictions from several columns.
-FOR_TABLES = (
-    "n_features_in complex_data empty_data_messages nan_inf sparse fit2d_predict1d "
-    "fit1d _train"
-).split()
+FOR_TABLES = [
+    "n_features_in",
+    "complex_data",
+    "empty_data_messages",
+    "nan_inf",
+    "sparse",
+    "fit2d_predict1d",
+    "fit1d",
+    "_train",
+]
 ON_PURPOSE = {
     "check_supervised_y_2d": "GPJax's users hold y as a column, so it gets no warning",
     "check_sample_weight_equivalence_on_dense_data": "copies are not replicates",

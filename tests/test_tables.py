@@ -59,6 +59,7 @@ def test_adjacency_tables_that_could_mean_two_graphs():
         ("a, b\nb, c", "' b' and 'b'"),
         ('a, "b"\nb, "c"', "' \"b\"' and 'b'"),
         ("Lyon,Paris\nparis,Nice", "'Paris' and 'paris'"),
+        ("Lyon,Nice\nNice.,Metz", "'Nice' and 'Nice.'"),
         ("x,Sa\u0303o\nS\u00e3o,y", "look like one vertex"),
         ("x,New\u00a0York\nNew York,y", "look like one vertex"),
         ("a,b\nb, ", "label is blank"),
@@ -153,3 +154,9 @@ def test_rows_per_vertex_from_any_library():
         assert_close(aggregate_features(same, graph), expected)
     with pytest.raises(ValueError, match="labels or row numbers left over"):
         aggregate_features(shuffled, graph)
+
+
+def test_an_unknown_label_is_shown_beside_its_other_spelling():
+    graph = Graph.from_edges(["01001"], ["01003"])
+    with pytest.raises(ValueError, match="writes 1003 as '01003'"):
+        graph.index([1003])
