@@ -1,7 +1,7 @@
 """The measured programs. Each imports only what its side's environment has.
 
 Sides: ``ours`` (GraphPrior), ``dropin`` (our kernel in gpx.Prior), ``gpjax``,
-``geometric`` (GeometricKernels), ``fast_graph_gp``, ``torch`` and ``scipy``.
+``geometric`` (GeometricKernels), ``fast_graph_gp``, ``torch``, ``scipy`` and ``tmb``.
 Clocks start after the imports and include compilation unless a program says so.
 """
 
@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from time import perf_counter
 
+import count_programs
 import numpy as np
 import scipy.sparse as sp
 
@@ -141,6 +142,36 @@ def workflow(side, task, fitter="scipy", predict=None, **options):
         "lengthscale": float(np.squeeze(val(model.prior.kernel.lengthscale))),
         "noise": noise,
     } | held_out(task, vertices, mean, variance + noise**2)
+
+
+def county_fit(side, task, target):
+    """The default regressor, with the other six columns as features."""
+    from tasks import demography_table
+
+    from gpjax_graph.estimators import GraphGPRegressor
+
+    table, train, test = demography_table(), task["train"], task["test"]
+    y, start = table.pop(target).to_numpy(), perf_counter()
+    gp = GraphGPRegressor(our_graph(task), features=table).fit(train, y[train])
+    return {"score": gp.score(test, y[test]), "seconds": perf_counter() - start}
+
+
+def covariate_fit(side, task, covariates, **options):
+    """The regressor, from the edge table to mean and deviation everywhere."""
+    from gpjax_graph.estimators import GraphGPRegressor
+
+    table = np.random.default_rng(0).standard_normal((task["size"], covariates))
+    y, train = task["y"] + 0.3 * table.sum(axis=1), task["train"]
+    start, table = perf_counter(), table if covariates else None
+    gp = GraphGPRegressor(our_graph(task), covariates=table, **options)
+    gp.fit(train, y[train]).predict(np.arange(task["size"]), return_std=True)
+    return {"seconds": perf_counter() - start, "iterations": gp.n_iter_}
+
+
+def disease_map(side, task, estimator=False, likelihood="poisson"):
+    if side == "tmb":
+        return count_programs.tmb(task)
+    return count_programs.ours(task, our_graph, estimator, likelihood)
 
 
 def evaluation(side, task, repeats):
@@ -318,4 +349,4 @@ def peak_gigabytes():
 if __name__ == "__main__":
     program, side, _, options = json.loads(sys.argv[1])
     result = globals()[program](side, dict(np.load(sys.argv[2])), **options)
-    Path(sys.argv[3]).write_text(json.dumps(result | {"gigabytes": peak_gigabytes()}))
+    Path(sys.argv[3]).write_text(json.dumps({"gigabytes": peak_gigabytes()} | result))

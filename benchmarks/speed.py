@@ -184,6 +184,51 @@ def choice(run):
     print_table("The automatic choice", [*header, "auto ÷ best"], rows)
 
 
+def covariates(run):
+    rows = []
+    for name in "road_ny", "road_florida":
+        plain, ten = (
+            run("covariate_fit", "ours", name, 0.1, 20, covariates=k) for k in (0, 10)
+        )
+        rows.append([name, ten.get("seconds"), ratio(ten, plain), ten.get("gigabytes")])
+    print_table("Ten covariates", ["graph", "seconds", "÷ none", "GB"], rows)
+
+
+def features(run):
+    rows = []
+    for target in "income", "education", "unemployment", "election":
+        old, new = (
+            run(
+                "county_fit", "ours", "county_demography", 0.6, release=r, target=target
+            )
+            for r in (True, False)
+        )
+        rows.append([target, new.get("seconds"), ratio(old, new)])
+    print_table("County features", ["target", "seconds", "× commit 2fd53d7"], rows)
+
+
+def counts(run):
+    run("disease_map", "tmb", "streets-100", 1.0, 20)  # compiles, outside its clock
+    rows = []
+    for name in "knn-2000", "knn-20000", "knn-100000", "road_ny":
+        peer = run("disease_map", "tmb", name, 1.0, 20)
+        for estimator in False, True:
+            ours = run("disease_map", "ours", name, 1.0, 20, estimator=estimator)
+            again = peer.get("seconds", 0) / ours.get("again", float("nan"))
+            speed = [ours.get("seconds"), ratio(peer, ours), again]
+            shares = [ratio(ours, peer, key) for key in ("gigabytes", "rmse")]
+            label = f"`{name}`, {'estimator' if estimator else '`fit`'}"
+            rows.append([label, *speed, *shares])
+    header = ["graph, interface", "seconds", "× TMB", "× TMB, refit"]
+    print_table("Counts", [*header, "memory ÷ TMB", "RMSE ÷ TMB"], rows)
+    poisson, normal = (
+        run("disease_map", "ours", "road_florida", 1.0, 20, likelihood=kind)
+        for kind in ("poisson", "gaussian")
+    )
+    row = [poisson.get("seconds"), ratio(poisson, normal), poisson.get("gigabytes")]
+    print_table("A million counts", ["seconds", "÷ Gaussian", "GB"], [row])
+
+
 def release(run):
     """Against commit 2fd53d7, which had only GPJax's fitters."""
     roads = [
@@ -289,6 +334,9 @@ SUITES = {
         resolvent,
         choice,
         scaling,
+        covariates,
+        features,
+        counts,
         release,
         unchanged_calls,
     )

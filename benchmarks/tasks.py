@@ -19,6 +19,14 @@ def read_table(graph, table):
     return pd.read_csv(next(folder.glob(f"{table}.csv*")))
 
 
+def demography_table(year=2012):
+    """Seven columns, with gaps filled by means as Jia and Benson fill them."""
+    table = read_table("county_demography", "vertices").filter(like=f"_{year}")
+    table = table.fillna(table.mean()).rename(columns=lambda name: name[:-5])
+    dem, gop = table.pop("dem"), table.pop("gop")
+    return table.assign(election=(gop - dem) / (gop + dem))
+
+
 def generated_edges(family, size):
     rng = np.random.default_rng(0)
     if family in ("grid", "streets"):

@@ -1,7 +1,11 @@
 """Checks that work on concrete and on traced values."""
 
 import functools
+import warnings
 from collections.abc import Sequence
+from inspect import currentframe
+from itertools import takewhile
+from traceback import walk_stack
 
 import equinox as eqx
 import jax
@@ -98,3 +102,12 @@ def _not_vertex_message(size: int, problem: str) -> str:
         "labels with Graph.index(labels), and keep inducing vertices fixed, as "
         "GraphVariationalGaussian does."
     )
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Attributed to the line that called into this package."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe())
+    )
+    inside = takewhile(lambda name: name.startswith("gpjax_graph."), modules)
+    warnings.warn(message, category, len(list(inside)) + 1)

@@ -17,6 +17,8 @@ _SPARSE_HANDICAP = 200
 # Resolvents map every vertex at a cost per vertex and observation.
 _MOST_MAPPED = 4e7
 _MOST_SPARSE_FLOPS = 2e11  # for a smoother model to be worth trying
+# With more rows the evidence seldom has two peaks, and starts are dear.
+MOST_FOR_RESTARTS = 500
 # Observations between which the estimators try a learned filter, or a nonlinear kernel.
 FEWEST_FOR_LEARNED, MOST_FOR_NONLINEAR = 100, 4000
 

@@ -1,21 +1,37 @@
+import functools
 import os
 from pathlib import Path
 
 import jax
+import jaxtyping
 import pandas as pd
 import pytest
-
-from gpjax_graph import Graph
 
 jax.config.update("jax_enable_x64", True)
 os.environ["MPLBACKEND"] = "Agg"
 # Workers inherit this; their BLAS threads would otherwise fight over the cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# In jaxlib 0.10, batched LAPACK calls can fill XLA's pool and wait on it for ever.
+os.environ.setdefault("PJRT_NPROC", "1")
+# Tests run compiled code once, so optimising it only costs time.
+jax.config.update("jax_disable_most_optimizations", True)
+
+
+def unless_nested(function=None, *, typechecker, check=jaxtyping.jaxtyped):
+    """A closure's checks would be compiled again each time that it is made."""
+    if function is None:
+        return functools.partial(unless_nested, typechecker=typechecker)
+    nested = "<locals>" in function.__qualname__
+    return function if nested else check(function, typechecker=typechecker)
+
+
+jaxtyping.jaxtyped = unless_nested
 
 
 @pytest.fixture
 def public_graph():
     """Loads a graph from $GPJAX_GRAPH_DATA, and skips the test without it."""
+    from gpjax_graph import Graph
 
     def load(name):
         if "GPJAX_GRAPH_DATA" not in os.environ:

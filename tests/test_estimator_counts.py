@@ -89,14 +89,15 @@ def test_left_out_counts_are_calibrated(case):
     assert abs(density.mean() - stats.norm.logpdf(y, mean, std).mean()) < 0.15
 
 
-def test_an_independent_effect_is_kept_only_where_it_pays():
+def test_an_independent_effect_is_found_where_there_is_one():
     rng = np.random.default_rng(3)
     for spread in 0, 0.4:
         y = rng.poisson(
             200 * np.exp(np.sin(ALL // 12 / 3) + rng.normal(0, spread, 144))
         )
         gp = GraphGPRegressor(GRAPH, likelihood="poisson").fit(ALL, y)
-        assert ("independent" in gp.summary()) == bool(spread)
+        row = gp.summary().partition("independent variance")[2].split()
+        assert_close(float(row[0]) ** 0.5, spread, 0.1)
 
 
 @pytest.mark.parametrize(
@@ -155,12 +156,11 @@ def test_perfectly_separated_classes(covariates):
 
 
 def test_student_noise_ignores_a_wild_reading():
-    y = 50 + 8 * FIELD + 2 * RNG.standard_normal(144)
+    y, new = 50 + 8 * FIELD + np.random.default_rng(7).normal(0, 2, (2, 144))
     clean = GraphGPRegressor(GRAPH).fit(ALL, y).predict(ALL)
     gp = GraphGPRegressor(GRAPH, likelihood="student")
     gp.fit(ALL, np.where(ALL == 30, 999, y))
     errors = np.array([gp.predict(ALL), clean]) - 50 - 8 * FIELD
     assert np.linalg.norm(errors[0]) < 1.15 * np.linalg.norm(errors[1])
     low, high = gp.predict_interval(ALL, 0.9)
-    new = 50 + 8 * FIELD + 2 * RNG.standard_normal(144)
     assert 0.82 < np.mean((low < new) & (new < high)) < 0.99

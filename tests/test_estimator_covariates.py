@@ -25,7 +25,9 @@ def test_coefficients_are_generalised_least_squares_in_the_users_units(solver):
     weighted = np.linalg.solve(field + gp.noise_std_**2 * np.eye(140), design).T
     covariance = np.linalg.inv(weighted @ design)
     expected = covariance @ weighted @ Y[TRAIN]
-    assert_close([*gp.coef_, gp.intercept_], expected, 0, rtol=1e-4)
+    assert_close(gp.coef_, expected[:2], 0, rtol=1e-4)
+    rest = gp.predict(TRAIN) - design[:, :2] @ gp.coef_
+    assert_close(gp.intercept_, rest.mean(), 1e-4)
     assert_close(gp.coef_std_, np.sqrt(covariance.diagonal()[:2]), 0, rtol=1e-4)
     assert (np.abs(gp.coef_ - [0.02, -90]) < 3 * gp.coef_std_).all()
     rows = {x.split()[0]: x.split()[1] for x in gp.summary().splitlines()}
@@ -44,7 +46,7 @@ def test_columns_that_cannot_be_told_apart_are_named():
 
 
 def test_a_classifier_takes_covariates():
-    y = TABLE.tax + 0.002 * RNG.standard_normal(196) > 0
+    y = TABLE.tax + 0.002 * np.random.default_rng(7).standard_normal(196) > 0
     gp = GraphGPClassifier(GRAPH, covariates=TABLE).fit(TRAIN, y[TRAIN])
     assert gp.score(HELD, y[HELD]) > 0.85
     z = gp.coef_[1] / gp.coef_std_[1]
@@ -67,7 +69,10 @@ def test_the_evidence_finds_how_features_act(effect):
 
 
 def test_words_stay_sparse_and_equal_the_dense_table(memory_gb):
-    rng, topic = np.random.default_rng(2), RNG.integers(2, size=196)
+    rng, topic = (
+        np.random.default_rng(2),
+        np.random.default_rng(7).integers(2, size=196),
+    )
     words = rng.integers(60, size=(196, 12)) + 50 * topic[:, None]
 
     def probabilities(width, dense=False):
@@ -82,7 +87,9 @@ def test_words_stay_sparse_and_equal_the_dense_table(memory_gb):
 
 
 def test_a_learned_filter_is_chosen_only_where_it_pays():
-    unlike = (-1.0) ** (ALL // 14 + ALL % 14) * FIELD + 0.2 * RNG.standard_normal(196)
+    unlike = (-1.0) ** (ALL // 14 + ALL % 14) * FIELD + 0.2 * np.random.default_rng(
+        7
+    ).standard_normal(196)
     gp = GraphGPRegressor(GRAPH).fit(TRAIN, unlike[TRAIN])
     assert gp.kernel_ == "learned" and gp.score(HELD, unlike[HELD]) > 0.6
     gp.set_params(kernel="matern").fit(TRAIN, unlike[TRAIN])

@@ -15,10 +15,10 @@ from sklearn.neighbors import kneighbors_graph
 from gpjax_graph import Graph
 from gpjax_graph.estimators import GraphGPClassifier, GraphGPRegressor
 
-RNG = np.random.default_rng(0)
 GRID = grid(10)
 NAMES = np.array([f"v{k}" for k in range(100)])
 NAMED = Graph.from_edges(*NAMES[GRID.neighbour_list], vertices=NAMES)
+RNG = np.random.default_rng(0)
 SPEED = 50 + 8 * np.sin(GRID.labels / 17) + 3 * RNG.standard_normal(100)
 SEEN = RNG.permutation(100)[:60]
 
@@ -44,7 +44,7 @@ def test_two_moons():
 def test_a_negligible_edge_changes_nothing():
     path, seen = nx.path_graph(40), np.arange(0, 40, 3)
     nx.set_edge_attributes(path, 1.0, "weight")
-    y = np.sin(seen / 5) + 0.1 * RNG.standard_normal(14)
+    y = np.sin(seen / 5) + 0.1 * np.random.default_rng(7).standard_normal(14)
     before = GraphGPRegressor(path).fit(seen, y).predict(range(40), return_std=True)
     path.add_edge(3, 30, weight=1e-100)
     after = GraphGPRegressor(path).fit(seen, y).predict(range(40), return_std=True)
@@ -75,7 +75,7 @@ def test_a_copied_row_is_no_evidence_against_noise_but_replicates_count():
     assert_close(copied.leave_one_out().mean[-5:], plain.leave_one_out().mean[:5])
     # Whole numbers coincide by chance, and then every replicate is real.
     rows = np.repeat(SEEN, 6)
-    y = np.round(SPEED[rows] / 4 + 0.6 * RNG.standard_normal(360))
+    y = np.round(SPEED[rows] / 4 + 0.6 * np.random.default_rng(7).standard_normal(360))
     within = np.sqrt(y.reshape(60, 6).var(axis=1, ddof=1).mean())
     assert_close(fitted(NAMES[rows], y).noise_std_, within, 0, rtol=0.1)
 
@@ -131,7 +131,12 @@ def test_a_series_is_matched_by_its_labels_or_its_table():
 
 
 def test_feature_tables_after_sorting_or_from_polars():
-    table = pd.DataFrame({"a": SPEED + RNG.standard_normal(100), "b": GRID.labels % 7})
+    table = pd.DataFrame(
+        {
+            "a": SPEED + np.random.default_rng(7).standard_normal(100),
+            "b": GRID.labels % 7,
+        }
+    )
 
     def predicted(features):
         gp = GraphGPRegressor(GRID, features=features, kernel="matern")
@@ -156,6 +161,8 @@ def test_a_wild_reading_is_named_but_a_real_peak_is_not():
     with pytest.warns(UserWarning, match=f"999.*'{NAMES[SEEN[7]]}'.*student"):
         fitted(y=np.where(np.arange(60) == 7, 999, SPEED[SEEN]))
     line = np.arange(200)
-    peak = 100 * np.exp(-(((line - 90) / 4) ** 2)) + RNG.standard_normal(200)
+    peak = 100 * np.exp(-(((line - 90) / 4) ** 2)) + np.random.default_rng(
+        7
+    ).standard_normal(200)
     with warnings.catch_warnings(action="error"):
         GraphGPRegressor(nx.path_graph(200)).fit(line, peak)

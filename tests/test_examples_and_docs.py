@@ -32,7 +32,11 @@ CLAIMS = {
         (r"only: accuracy (\S*),", 0.8, 1),
         (r"features: accuracy (\S*),", 0.85, 1),
     ],
-    "counts": [("Smoothed rate: RMSE (.*)", 0, 0.8)],
+    "counts": [
+        ("Smoothed .* RMSE (.*)", 0, 0.25),
+        (r"Coefficient (\S*)", 0.15, 0.25),
+        (r"(\d*)% rightly", 90, 100),
+    ],
     "graph_and_time": [(r"RMSE (\S*),", 0, 0.1)],
     "large_network": [
         (r"lengthscale +(\S*)", 52, 68),

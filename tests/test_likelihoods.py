@@ -130,7 +130,7 @@ def test_one_row_is_exact(name):
 def test_gaussian_limits_are_exact(likelihood):
     kernel = GraphKernel(GRAPH, [0], smoothness=Fixed(1)) + gpx.kernels.Linear([1])
     kernel += gpx.kernels.White([0], 0.1)
-    x = np.c_[RNG.integers(16, size=20), RNG.standard_normal(20)]
+    x = np.c_[np.arange(20) * 7 % 16, np.sin(np.arange(20) ** 2)]
     data, exact = (
         gpx.Dataset(x, column(np.sin(range(20)))),
         model_of(kernel, GraphPrior, jitter=0.0),

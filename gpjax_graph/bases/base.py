@@ -12,7 +12,7 @@ from gpjax_graph.linalg import dense
 from gpjax_graph.record import Record
 from gpjax_graph.typing import Array, Filter, Host, Key, Scalar
 
-# From ascending eigenvalues to orthonormal rows that span every filter of one kind on
+# From ascending eigenvalues to rows that span every filter of one kind on
 # the last of those eigenvalues.
 Span: TypeAlias = Callable[[Host], Host] | None
 

@@ -3,7 +3,6 @@
 import copy
 import functools
 import numbers
-import warnings
 from collections.abc import Callable
 from typing import Concatenate, Literal, ParamSpec, TypeVar
 
@@ -17,7 +16,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from gpjax_graph import rules
-from gpjax_graph.checks import check_count, check_option
+from gpjax_graph.checks import check_count, check_option, warn
 from gpjax_graph.estimators.features import (
     covariate_columns,
     feature_groups,
@@ -193,7 +192,7 @@ class GraphGP(Estimator):
         self._posterior = condition(self.model_, self._data())
         if found.problem:
             message = f"The fit did not converge: {found.problem}"
-            warnings.warn(message, ConvergenceWarning, 4)
+            warn(message, ConvergenceWarning)
 
     def _inputs(self, positions: Int[Host, " n"]) -> Float[Host, "n columns"]:
         offset = np.zeros((len(positions), int(self._design.likelihood in COUNTS)))
@@ -237,17 +236,31 @@ class GraphGP(Estimator):
 
     @in_64_bit
     def _coefficients(self) -> tuple[Float[Host, "p c"], Float[Host, " c"]]:
-        """Scaled means and deviations: per unit of each covariate, then the level."""
+        """Scaled means and deviations: per unit of each covariate, then the intercept.
+
+        A smooth field could take any share of the level, so as in INLA it is held to
+        average zero, here over the observed rows.
+        """
         check_is_fitted(self)
-        (_, centres, scales), p = self._covariates, self._targets.shape[1]
+        (_, centres, scales), posterior = self._covariates, self.posterior_
+        (_, noise, residual), factor, solution = posterior.solved
+        pull = factor.solve(noise[:, None] / len(noise))
         level = self._fitted.values.get("constant", self._design.level)
-        if not len(scales) and self._design.likelihood not in COUNTS:
-            return np.zeros((p, 1)), np.full(1, np.nan)
-        mean, covariance = map(np.asarray, self.posterior_.linear_terms())
+        fitted = np.asarray(residual - noise[:, None] * solution.alpha)
+        mean, spread = (
+            np.zeros((len(scales) + 1, fitted.shape[1])),
+            np.eye(len(scales) + 1),
+        )
+        mean[-1] = level + fitted.mean(axis=0)
+        spread[-1, -1] = np.mean(noise * (1 / len(noise) - pull.alpha[:, 0]))
+        if len(scales):
+            ours = slice(-len(mean), -1)
+            slopes, covariance = posterior.linear_terms()
+            mean[:-1], spread[:-1, :-1] = slopes[ours], covariance[ours, ours]
+            spread[-1, :-1] = spread[:-1, -1] = posterior.linear_terms(pull)[0][ours, 0]
         to_units = np.diag(np.r_[1 / scales, 1])
-        to_units[-1, :-1], ours = -centres / scales, slice(-len(to_units), None)
-        mean = (to_units @ mean[ours]).T + level * np.eye(len(to_units))[-1]
-        return mean, np.sqrt(np.diag(to_units @ covariance[ours, ours] @ to_units.T))
+        to_units[-1, :-1] = -centres / scales
+        return (to_units @ mean).T, np.sqrt(np.diag(to_units @ spread @ to_units.T))
 
     def _summary(self, scale: float, coefficients: dict[str, Estimate]) -> Summary:
         fitted, rows = self._fitted, {}

@@ -14,7 +14,8 @@ from jaxtyping import Float
 
 from gpjax_graph.fixed import Fixed
 from gpjax_graph.inference import GraphPrior
-from gpjax_graph.inference.fit import fit
+from gpjax_graph.inference.fit import fit_with
+from gpjax_graph.inference.newton import Effort
 from gpjax_graph.inference.parameters import Model
 from gpjax_graph.inference.result import Estimate
 from gpjax_graph.kernels import GraphKernel, LearnedKernel
@@ -26,6 +27,8 @@ Normalise = Literal["mean", "vertex"]
 Likelihood = Literal["gaussian", "student", "poisson", "negative_binomial", "binomial"]
 COUNTS = "poisson", "negative_binomial", "binomial"
 Values = dict[str, float]
+# Heavier tails would discard real readings, and follow the mode in place of the mean.
+_FEWEST_DEGREES = 4.0
 
 
 class Structure(NamedTuple):
@@ -119,9 +122,10 @@ def _with_likelihood(prior: GraphPrior, design: Design, values: Values) -> Model
         case "negative_binomial":
             return prior * NegativeBinomial(values.get("dispersion", 1.0))
         case "student":
-            return prior * likelihoods.StudentT(
-                values.get("degrees_of_freedom", 4.0), noise
-            )
+            freedom = max(values.get("degrees_of_freedom", 5.0), _FEWEST_DEGREES + 1e-9)
+            freedom = SigmoidBounded(min(freedom, 999.0), low=_FEWEST_DEGREES, high=1e3)
+            student = likelihoods.StudentT(scale=noise)  # GPJax 1.0 takes no wrappers
+            return prior * eqx.tree_at(lambda x: x.degrees_of_freedom, student, freedom)
     if design.amounts is None:
         return prior * likelihoods.Gaussian(noise)
     return prior * WeightedGaussian(noise, design.amounts)
@@ -133,14 +137,14 @@ def optimise(
     structure: Structure,
     start: Values,
     data: gpx.Dataset,
-    most: int,
+    effort: Effort,
 ) -> Fitted:
     model, terms = build_model(laplacian, design, structure, start)
     if design.likelihood == "gaussian":
         noise = max(start.get("noise", 0.3), 1.2 * design.least_noise)
         bounded = SigmoidBounded(min(noise, 50.0), low=design.least_noise, high=100.0)
         model = eqx.tree_at(lambda m: m.likelihood.obs_stddev, model, bounded)
-    result = fit(model, data, max_evaluations=most, restart=False if start else None)
+    result = fit_with(model, data, effort._replace(restart=not start))
     estimates = {_renamed(x.path, terms): x for x in result.estimates.values()}
     values, problem = {name: x.value for name, x in estimates.items()}, None
     if len(rows := result.posterior.unconverged):

@@ -26,7 +26,7 @@ def upgraded(state: State) -> State:
         "_offsets": np.zeros(classes),
         "_weight": 1.0,
         "_exposed": False,
-        "_excess": None,
+        "_widest": None,
         "kernel_": "matern",
         "n_iter_": fitted.evaluations,
     }

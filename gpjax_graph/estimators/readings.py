@@ -1,6 +1,5 @@
 """The rows that an estimator is fitted to, checked and matched to their vertices."""
 
-import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy.typing as npt
 from jaxtyping import Bool, Float, Int
 
 from gpjax_graph import tables
-from gpjax_graph.checks import listing
+from gpjax_graph.checks import listing, warn
 from gpjax_graph.graph import Graph
 from gpjax_graph.labels import as_labels, is_missing
 from gpjax_graph.typing import Given, Host, Labelled
@@ -126,11 +125,9 @@ def warn_of_outliers(
     rows: Rows, outliers: Int[Host, " k"], y: Float[Host, " n"]
 ) -> None:
     if len(outliers):
-        warnings.warn(
+        warn(
             f"y is {listing(y[outliers].tolist())} at {rows.name(outliers)}, far from "
             "all other values and from its neighbours', and this sways the whole fit. "
             "If it is a code or a mistake, drop it; otherwise use "
             "likelihood='student', or take logs.",
-            UserWarning,
-            stacklevel=4,
         )

@@ -19,7 +19,6 @@ from gpjax_graph.estimators.base import GraphGP, Summary, in_64_bit, whole_or_no
 from gpjax_graph.estimators.fitting import COUNTS, Design, Likelihood
 from gpjax_graph.estimators.outcomes import Outcome
 from gpjax_graph.estimators.readings import Numbers, Rows
-from gpjax_graph.estimators.search import unreached
 from gpjax_graph.graph import GraphLike, as_graph
 from gpjax_graph.inference.result import Estimate
 from gpjax_graph.inference.sites import check_outcomes
@@ -114,7 +113,7 @@ class GraphGPRegressor(RegressorMixin, GraphGP):
         self._exposed = exposure is not None
         fit = self._fit_counts if counts else self._fit_numbers
         fit(rows._replace(positions=rows.positions[kept]), values[kept], amounts[kept])
-        self._excess = self._excess_on_islands()
+        self._widest = self._widest_on_islands()
         stretch = len(kept) * np.log(self.y_scale_)
         self.log_marginal_likelihood_ = self._fitted.evidence - stretch
         return self
@@ -156,25 +155,21 @@ class GraphGPRegressor(RegressorMixin, GraphGP):
             alone = missed > np.abs(y[far] - np.median(y)) / 2
             readings.warn_of_outliers(rows, far[alone], y)
 
-    def _excess_on_islands(self) -> Float[Host, " N"] | None:
-        """Smooth data hardly limit the kernel's variance, yet islands show all of it.
+    def _widest_on_islands(self) -> Float[Host, " N"] | None:
+        """Data hardly limit the variance of a component that they do not reach.
 
-        Nothing observed depends on them, so they get the spread seen elsewhere.
+        Nothing observed depends on it, so it gets at most the spread seen elsewhere.
         """
-        islands = unreached(self._laplacian, self._positions)
-        if (
-            self.normalise_ != "vertex"
-            or not islands.any()
-            or not self._fitted.estimates
-        ):
+        parts = self._laplacian.components
+        reached = np.isin(parts, parts[self._positions])
+        if reached.all() or not self._fitted.estimates:
             return None
         mean, variance = self.posterior_.moments(self._inputs(self._positions), False)
-        plausible = float(mean.var() + variance.mean())
-        return islands * max(self._fitted.values["variance"] - plausible, 0)
+        return np.where(reached, np.inf, float(mean.var() + variance.mean()))
 
     def _narrowing(self, x: Host, variance: Float[Host, " n"]) -> Float[Host, " n"]:
-        excess = 0.0 if self._excess is None else self._excess[x[:, 0].astype(int)]
-        return np.sqrt(1 - excess / variance)
+        widest = np.inf if self._widest is None else self._widest[x[:, 0].astype(int)]
+        return np.sqrt(np.minimum(widest / variance, 1))
 
     def _noise_unit(self) -> float:
         return self._weight**0.5
@@ -277,7 +272,7 @@ class GraphGPRegressor(RegressorMixin, GraphGP):
             key = jax.random.key(random.randint(2**31 - 1))
             x = self.inputs(vertices)
             draws = np.asarray(self.posterior_.sample_approx(count, key)(x))
-            if self._excess is not None:
+            if self._widest is not None:
                 mean, variance = map(np.asarray, self.posterior_.moments(x, False))
                 draws = mean + (draws - mean) * self._narrowing(x, variance)[:, None]
             draws = self.y_mean_ + self.y_scale_ * draws

@@ -1,11 +1,9 @@
 """Chooses among a few model structures by evidence. Sizes decide which are tried."""
 
-import functools
 from typing import Literal, NamedTuple
 
 import gpjax as gpx
 import numpy as np
-from jaxtyping import Bool, Int
 
 from gpjax_graph import rules
 from gpjax_graph.estimators.fitting import (
@@ -19,9 +17,12 @@ from gpjax_graph.estimators.fitting import (
     optimise,
 )
 from gpjax_graph.graph import Graph
+from gpjax_graph.inference.newton import TOLERANCE, Effort
 from gpjax_graph.inference.prior import condition
 from gpjax_graph.laplacian import Laplacian, normalised
-from gpjax_graph.typing import Host
+
+# Ten weights, less a scale and a floor that the variance and noise give, less ℓ and ν.
+_EXTRA_IN_LEARNED = 6
 
 
 class Choices(NamedTuple):
@@ -30,11 +31,6 @@ class Choices(NamedTuple):
     smoothness: float | None
     solver: Literal["auto", "spectral", "precision"]
     max_iter: int
-
-
-def unreached(laplacian: Laplacian, seen: Int[Host, " n"]) -> Bool[Host, " N"]:
-    """The vertices of components that have no observation."""
-    return ~np.isin(laplacian.components, laplacian.components[seen])
 
 
 class Search:
@@ -52,27 +48,29 @@ class Search:
     def laplacian_of(self, structure: Structure) -> Laplacian:
         return normalised(self.graph) if structure.learned else self.laplacian
 
-    def _try(self, structure: Structure, start: Values | None = None) -> Fitted:
-        parts = self.laplacian_of(structure), self.design, structure, start or {}
-        found = optimise(*parts, self.data, self.choices.max_iter)
+    def _try(
+        self, structure: Structure, start: Values, floor: float = -np.inf
+    ) -> Fitted:
+        # With many rows, steps are dear and 0.05 nats are a third of a standard error.
+        tolerance = 0.05 if self.data.n > rules.MOST_FOR_RESTARTS else TOLERANCE
+        effort = Effort(self.choices.max_iter, True, tolerance, floor)
+        laplacian = self.laplacian_of(structure)
+        found = optimise(laplacian, self.design, structure, start, self.data, effort)
         self.evaluations += found.evaluations
         return found
 
-    def _better(self, old: Fitted, new: Fitted) -> Fitted:
-        """Each extra parameter costs ½ log n. A tie goes to the old model."""
-        extra = len(new.values) - len(old.values) - 2 * new.structure.learned
-        extra += 2 * old.structure.learned  # whose scale and floor are redundant
-        penalty = extra * np.log(self.data.n) / 2
-        return new if new.evidence - old.evidence > penalty + 0.01 else old
+    def _challenge(
+        self, old: Fitted, new: Structure, start: Values, margin: float
+    ) -> Fitted:
+        """The new structure must raise the evidence by more than ``margin``."""
+        found = self._try(new, start, old.evidence + margin)
+        return found if found.evidence > old.evidence + margin else old
 
     def _normalisations(self) -> list[Normalise]:
         if self.choices.normalise != "auto":
             return [self.choices.normalise]
-        # Under "mean", a small component has a huge variance until data shrink it.
-        islands = unreached(self.laplacian, self.data.X[:, 0].astype(int)).any()
-        counts = self.design.likelihood in COUNTS
-        if islands or (counts and self.laplacian.components.any()):
-            return ["vertex"]
+        if self.design.likelihood in COUNTS and not self.laplacian.components.any():
+            return ["mean"]  # the BYM model
         return ["mean", "vertex"]
 
     def _smoothnesses(self) -> tuple[list[int | float | None], bool]:
@@ -93,55 +91,55 @@ class Search:
             self.design.likelihood in COUNTS,
             self._nonlinear and not sparse,
         )
-        best, *others = (
-            self._try(Structure(x, first, solver, False, counts, nonlinear))
-            for x in self._normalisations()
-        )
-        best = functools.reduce(self._better, others, best)
+        usual, *others = self._normalisations()
+        best = self._try(Structure(usual, first, solver, False, counts, nonlinear), {})
+        for other in others:
+            # Several starts of a small problem are worth more than a warm one.
+            start = best.values if self.data.n > rules.MOST_FOR_RESTARTS else {}
+            best = self._challenge(
+                best, best.structure._replace(normalise=other), start, 0.01
+            )
         for nu in rest:
-            smoother = self._try(best.structure._replace(smoothness=nu), best.values)
-            if (best := self._better(best, smoother)) is not smoother:
+            # Counts leave the conventional model only on clear evidence.
+            smoother, margin = (
+                best.structure._replace(smoothness=nu),
+                2.0 if counts else 0.01,
+            )
+            best = self._challenge(best, smoother, best.values, margin)
+            if best.structure != smoother:
                 break
-        if counts:
-            plain = self._try(best.structure._replace(independent=False), best.values)
-            best = best if best.evidence > plain.evidence + 0.5 else plain
         return best
 
     @property
     def _nonlinear(self) -> bool:
         return "own" in self.design.groups and self.data.n <= rules.MOST_FOR_NONLINEAR
 
-    def _learned(self, beside: Fitted | None) -> Fitted:
-        start = (
-            {k: v for k, v in beside.values.items() if k != "variance"}
-            if beside
-            else {}
-        )
-        normalise = self._normalisations()[0]
-        structure = Structure(normalise, None, "spectral", True, False, self._nonlinear)
-        return self._try(structure, start)
+    def _learned(self, normalise: Normalise) -> Structure:
+        counts = self.design.likelihood in COUNTS
+        return Structure(normalise, None, "spectral", True, counts, self._nonlinear)
 
     def best(self) -> Fitted:
         kernel, _, nu, solver, _ = self.choices
         if kernel == "learned":
-            best = self._learned(None)
-        else:
-            best = self._matern()
-            if (
-                kernel == "auto"
-                and nu is None
-                and solver != "precision"
-                and self.design.likelihood == "gaussian"
-                and self.laplacian.size <= rules.ALWAYS_EIGEN
-                and self.data.n >= rules.FEWEST_FOR_LEARNED
-            ):
-                best = self._better(best, self._learned(best))
+            return self._try(self._learned(self._normalisations()[0]), {})
+        best = self._matern()
+        if (
+            (kernel, nu, self.design.likelihood) == ("auto", None, "gaussian")
+            and solver != "precision"
+            and self.laplacian.size <= rules.ALWAYS_EIGEN
+            and self.data.n >= rules.FEWEST_FOR_LEARNED
+        ):
+            start = {k: v for k, v in best.values.items() if k != "variance"}
+            penalty = _EXTRA_IN_LEARNED * np.log(self.data.n) / 2
+            best = self._challenge(
+                best, self._learned(best.structure.normalise), start, penalty
+            )
         return best._replace(evaluations=self.evaluations)
 
     def unfitted(self) -> Fitted:
         """For data that leave nothing to learn."""
         _, _, nu, solver, _ = self.choices
-        structure = Structure(self._normalisations()[0], nu or 1.0, solver)
+        structure = Structure(self._normalisations()[-1], nu or 1.0, solver)
         degrees = self.laplacian.matrix.diagonal()
         values = {"lengthscale": 5 / np.sqrt(np.median(degrees) or 1), "noise": 0.4}
         model = build_model(self.laplacian, self.design, structure, values)[0]

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 from gpjax.parameters import PositiveReal
 
+from gpjax_graph import rules
 from gpjax_graph.checks import check_count, is_traced
 from gpjax_graph.inference import starts
-from gpjax_graph.inference.newton import maximise
+from gpjax_graph.inference.newton import Effort, maximise
 from gpjax_graph.inference.objective import ApproximateEvidence, Evidence
 from gpjax_graph.inference.parameters import Model, Parameters
 from gpjax_graph.inference.posterior import GraphPosterior
@@ -19,24 +20,27 @@ from gpjax_graph.linalg import dense
 from gpjax_graph.resources import require_memory
 from gpjax_graph.typing import Given
 
-_MANY_ROWS = 500  # beyond this the evidence seldom has two peaks, and starts are dear
-
 
 def fit(
     model: Given[Model],
     data: Given[gpx.Dataset],
     *,
     max_evaluations: Given[int] = 300,
-    restart: bool | None = None,
 ) -> FitResult:
     """Maximise the evidence of ``GraphPrior(...) * likelihood`` on ``data``.
 
     Frozen parameters stay, and bounded ones stay within their bounds. Those left at
     GPJax's defaults start from the data's own scales. Each step costs a factorisation,
     and a little more per trainable number; most climbs take 5 to 15 steps.
-    ``restart`` climbs from four more starts; by default it does so up to 500 rows.
     """
-    budget = check_count("max_evaluations", max_evaluations)
+    return fit_with(
+        model, data, Effort(check_count("max_evaluations", max_evaluations))
+    )
+
+
+def fit_with(
+    model: Given[Model], data: Given[gpx.Dataset], effort: Effort
+) -> FitResult:
     if is_traced(model, data):
         raise TypeError(
             "fit cannot run inside jit, grad or vmap; there, optimise the "
@@ -58,7 +62,7 @@ def fit(
             "Freeze some, or use gpx.fit.",
         )
         scales = starts.scales_of(model, x, y)
-        restart = len(x) <= _MANY_ROWS if restart is None else restart
+        restart = effort.restart and len(x) <= rules.MOST_FOR_RESTARTS
         (own, box), *others = (
             starts.start_and_box(
                 parameters, model, 1.0 * x, scales, guess, plan.smoothness
@@ -67,9 +71,9 @@ def fit(
         )
         points = [own, *([box.centre] * bool(others)), *(b.centre for _, b in others)]
         kind = Evidence if first.is_gaussian else ApproximateEvidence
-        objective = kind(parameters, plan, x, y, box.reach)
+        objective = kind(parameters, plan._replace(brief=not restart), x, y, box.reach)
         distinct = {point.tobytes(): point for point in points}.values()
-        best, evaluations = maximise(objective, box, distinct, budget)
+        best, evaluations = maximise(objective, box, distinct, effort)
         if not np.isfinite(best.value):
             raise objective.failure or ValueError(
                 "The evidence is not finite at any starting point. Check the inputs "

@@ -26,6 +26,13 @@ class Box(NamedTuple):
     reach: Vector  # a step moves each coordinate by at most the radius times this
 
 
+class Effort(NamedTuple):
+    evaluations: int
+    restart: bool = True
+    tolerance: float = TOLERANCE
+    floor: float = -np.inf  # a climb that will end below this is not worth finishing
+
+
 def whitened(curvature: Float[Host, "k k"], reach: Vector) -> tuple[Host, Host, Host]:
     """Scales that give it a unit diagonal, and then its eigenpairs, kept positive."""
     unit = (np.abs(curvature.diagonal()) + 1e-14 / reach**2) ** -0.5
@@ -36,8 +43,10 @@ def whitened(curvature: Float[Host, "k k"], reach: Vector) -> tuple[Host, Host, 
 class Climb:
     """From one start. The constructor and ``advance`` each cost one evaluation."""
 
-    def __init__(self, objective: Objective, box: Box, start: Vector) -> None:
-        self.objective, self.box, self.radius = objective, box, 2.0
+    def __init__(
+        self, objective: Objective, box: Box, start: Vector, effort: Effort
+    ) -> None:
+        self.objective, self.box, self.effort, self.radius = objective, box, effort, 2.0
         self.point, self.value = np.clip(start, box.low, box.high), -np.inf
         self.gradient, self.converged = np.zeros(len(start)), False
         self.information, self.correction = np.zeros((2, len(start), len(start)))
@@ -61,7 +70,8 @@ class Climb:
         inward = np.sign(self.box.centre - point)
         steep = inward * gradient > 0.3 * np.abs(information.diagonal()) ** 0.5
         escaping = steep & (inward * ahead > self.box.reach)
-        self.converged = self.done = self.promise < TOLERANCE and not escaping.any()
+        self.converged = self.promise < self.effort.tolerance and not escaping.any()
+        self.done = self.converged or value + 5 * self.promise + 3 < self.effort.floor
         return True
 
     def _correct(self, step: Vector, fall: Vector) -> None:
@@ -103,7 +113,7 @@ class Climb:
             self.radius = min(self.radius, length or 1.0) / 3
         elif ratio > 0.7:
             self.radius = min(max(self.radius, 2 * length), _WIDEST)
-        if ratio < 0.25 and (self.radius < 1e-4 or predicted < TOLERANCE):
+        if ratio < 0.25 and (self.radius < 1e-4 or predicted < self.effort.tolerance):
             # Round-off, or values that cannot be computed, leave nowhere to go.
             self.done, self.converged = True, self.radius > 1e-4 or self.promise < 0.1
 
@@ -127,15 +137,15 @@ def _damped(curvature: Host, gradient: Vector, reach: Vector, radius: float) -> 
 
 
 def maximise(
-    objective: Objective, box: Box, starts: Iterable[Vector], budget: int
+    objective: Objective, box: Box, starts: Iterable[Vector], effort: Effort
 ) -> tuple[Climb, int]:
     """The highest climb from any of the starts, and the number of evaluations."""
-    best, count = None, 0
+    best, count, budget = None, 0, effort.evaluations
     with progress("Fitting", unit=" evaluations") as bar:
         for start in starts:
             if count >= budget:
                 break
-            climb, count = Climb(objective, box, start), count + 1
+            climb, count = Climb(objective, box, start, effort), count + 1
             while not (
                 climb.done or count >= budget or (best and climb.is_beaten_by(best))
             ):

@@ -21,7 +21,8 @@ from gpjax_graph.inference.parameters import Parameters
 from gpjax_graph.inference.plan import Plan
 from gpjax_graph.inference.propagation import Sweep
 from gpjax_graph.inference.sites import Normal, Rule, rule_for
-from gpjax_graph.latent.base import Field
+from gpjax_graph.latent.base import Field, is_still
+from gpjax_graph.linalg import dense
 from gpjax_graph.typing import Array, Host
 
 _STEP = 1e-5
@@ -30,12 +31,18 @@ _STEP = 1e-5
 def _difference(new: Array, old: Array, step: float) -> Array:
     if new.dtype.kind != "f":
         return new
-    return np.broadcast_to(0.0, new.shape) if new is old else ((new - old) / step)[...]
+    if new is old:
+        return np.broadcast_to(0.0, new.shape)
+    change = np.asarray(new - old)
+    change /= step
+    return change
 
 
 def _overlap(step: Array, slope: Array) -> float:
-    still = isinstance(step, np.ndarray) and step.ndim and not any(step.strides)
-    return 0.0 if still or step.dtype.kind != "f" else float((step * slope).sum())
+    if is_still(step):
+        return 0.0
+    axes = "abcdef"[: step.ndim]
+    return float(dense.namespace(step, slope).einsum(f"{axes},{axes}", step, slope))
 
 
 class Evidence:

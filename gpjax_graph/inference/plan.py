@@ -12,7 +12,7 @@ from gpjax_graph import rules
 from gpjax_graph.bases.base import span_of
 from gpjax_graph.checks import is_traced, require_x64
 from gpjax_graph.inference.terms import Terms, is_graph_kernel, parts_of, split
-from gpjax_graph.kernels import GraphKernel
+from gpjax_graph.kernels import GraphKernel, LearnedKernel
 from gpjax_graph.kernels.parameters import frozen_whole_value, scalar
 from gpjax_graph.latent import dense, eigen
 from gpjax_graph.latent.base import Field, Source
@@ -32,6 +32,7 @@ class Plan(NamedTuple):
     terms: Terms
     smoothness: int = 0  # for the precision solver
     even: bool = False  # whether all rows share their noise and scale
+    brief: bool = False  # whether too few fields follow to repay stored Gram blocks
 
     def field(
         self, kernel: AbstractKernel, x: Array, near: Field | None = None
@@ -42,7 +43,7 @@ class Plan(NamedTuple):
         if self.solver != "dense":
             field = self._graph_field(core[0])
         else:
-            terms = tuple(_gram_term(term, len(parts) > 1, known) for term in core)
+            terms = tuple(self._gram_term(term, len(parts) > 1, known) for term in core)
             field = terms[0] if len(terms) == 1 else dense.GramSum(source, terms)
         for k, columns in self.terms.white:
             same = [
@@ -61,7 +62,7 @@ class Plan(NamedTuple):
         if self.solver == "precision":
             field = precision_field(source, self.smoothness)
         else:
-            field = _basis_gram(source, self.solver == "resolvent")
+            field = self._basis_gram(source, self.solver == "resolvent")
             c, vertices = field.coefficients, field.vertices
             if self.solver == "spectral-complement":
                 field = eigen.Complement(
@@ -74,26 +75,28 @@ class Plan(NamedTuple):
             return field
         return Scaled(source, field, field.scales_at(source.x))
 
+    def _basis_gram(self, source: Source, resolvents: bool) -> BasisGram:
+        kernel, vertices = source.kernel, source.kernel.vertices_of(source.x)
+        basis = (
+            kernel.domain.basis_for(vertices) if resolvents else kernel.domain.eigen()
+        )
+        dear = self.brief and not isinstance(kernel, LearnedKernel)
+        span = None if dear else span_of(kernel.spectral_filter())
+        return BasisGram(source, basis, kernel.coefficients(basis), vertices, span)
 
-def _basis_gram(source: Source, resolvents: bool) -> BasisGram:
-    kernel, vertices = source.kernel, source.kernel.vertices_of(source.x)
-    basis = kernel.domain.basis_for(vertices) if resolvents else kernel.domain.eigen()
-    span = span_of(kernel.spectral_filter())
-    return BasisGram(source, basis, kernel.coefficients(basis), vertices, span)
-
-
-def _gram_term(source: Source, part: bool, known: list[Field]) -> GramField:
-    if is_graph_kernel(kernel := source.kernel):
-        gram = _basis_gram(source, kernel.domain.uses_resolvents(len(source.x)))
+    def _gram_term(self, source: Source, part: bool, known: list[Field]) -> GramField:
+        for field in known:
+            if isinstance(field, GramField) and _same(
+                field.source.kernel, source.kernel
+            ):
+                return field
+        if not is_graph_kernel(kernel := source.kernel):
+            matrix = dense.covariance(kernel, source.x, "gram", part)
+            return dense.KernelGram(source, matrix, part)
+        gram = self._basis_gram(source, kernel.domain.uses_resolvents(len(source.x)))
         if kernel.normalise == "mean":
             return gram
         return ScaledGram(source, gram, gram.scales_at(source.x))
-    for field in known:
-        if type(field) is dense.KernelGram and _same(field.source.kernel, kernel):
-            return field
-    return dense.KernelGram(
-        source, dense.covariance(kernel, source.x, "gram", part), part
-    )
 
 
 def _same(a: AbstractKernel, b: AbstractKernel) -> bool:

@@ -1,7 +1,6 @@
 """The posterior, whichever solver made it."""
 
 import functools
-import warnings
 from typing import Literal
 
 import gpjax as gpx
@@ -15,7 +14,7 @@ from gpjax.distributions import GaussianDistribution
 from gpjax.mean_functions import AbstractMeanFunction, Constant, Zero
 from jaxtyping import Float, Int, Num
 
-from gpjax_graph.checks import check_count, check_option, is_traced, listing
+from gpjax_graph.checks import check_count, check_option, is_traced, listing, warn
 from gpjax_graph.inference import evidence
 from gpjax_graph.inference.evidence import Problem, Solved, mean_at
 from gpjax_graph.inference.plan import Plan, choose
@@ -30,7 +29,7 @@ from gpjax_graph.inference.propagation import (
 from gpjax_graph.inference.sites import rule_for
 from gpjax_graph.inference.terms import Terms, linear_terms
 from gpjax_graph.latent import dense as any_kernel
-from gpjax_graph.latent.base import Field
+from gpjax_graph.latent.base import Field, Solution
 from gpjax_graph.latent.eigen import Complement
 from gpjax_graph.latent.linear import LinearFactor, features_of
 from gpjax_graph.linalg import dense, host
@@ -84,12 +83,11 @@ class GraphPosterior(Posterior):
         rule = rule_for(self.likelihood, y)
         last = converge(field, mean, rule, first_sites(rule, mean))
         if not is_traced(last.changes) and len(rows := self._unsettled(last)):
-            warnings.warn(
+            warn(
                 f"The sites of rows {listing(rows.tolist())} did not converge, so this "
                 "posterior is unreliable. Is the likelihood log-concave, and the "
                 "prior's variance of a sensible size?",
                 RuntimeWarning,
-                stacklevel=2,
             )
         return last
 
@@ -155,8 +153,12 @@ class GraphPosterior(Posterior):
         """
         return _distribution(*self.linear_terms())
 
-    def linear_terms(self) -> tuple[Float[Array, "q p"], Float[Array, "q q"]]:
+    def linear_terms(
+        self, given: Solution | None = None
+    ) -> tuple[Float[Array, "q p"], Float[Array, "q q"]]:
+        """The coefficients' means, for the data or a solution, and their covariance."""
         (field, _, _), factor, solution = self.solved
+        solution = given or solution
         if isinstance(factor, LinearFactor):
             return factor.coefficients(solution), factor.covariance
         kernel, x = self.prior.kernel, field.source.x

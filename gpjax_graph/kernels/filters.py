@@ -64,7 +64,8 @@ def _hats(values: Float[Array, " m"]) -> Float[Array, "m knots"]:
 
 
 def _hat_span(values: Float[Host, " m"]) -> Float[Host, "k m"]:
-    return scipy.linalg.orth(_hats(values)).T
+    hats = _hats(values).T
+    return hats[hats.any(axis=1)]
 
 
 class Hats(BuiltIn):

@@ -16,7 +16,7 @@ from jaxtyping import Float, PyTree
 
 from gpjax_graph.linalg import dense
 from gpjax_graph.record import Record
-from gpjax_graph.typing import Array, Draws, Given, Key, Scalar
+from gpjax_graph.typing import Array, Draws, Given, Host, Key, Scalar
 
 _CHUNK = 2**23  # numbers
 
@@ -111,6 +111,13 @@ class Factor(abc.ABC):
         a and b are the two α, held still, and a bᵀ must be symmetric. With a = b this
         is the gradient of the evidence.
         """
+
+
+def is_still(step: Field | Array) -> bool:
+    """Whether a step is known to be zero without reading it: it is all broadcast."""
+    leaves = jax.tree.leaves(step, lambda node: isinstance(node, Source))
+    numbers = [x for x in leaves if eqx.is_inexact_array(x)]
+    return all(isinstance(x, Host) and x.ndim and not any(x.strides) for x in numbers)
 
 
 def noise_slopes(left: Solution, right: Solution, inverse_diagonal: Scalar) -> Array:

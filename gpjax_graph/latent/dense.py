@@ -18,7 +18,7 @@ from jaxtyping import Float
 
 from gpjax_graph.checks import is_traced
 from gpjax_graph.kernels.base import AbstractGraphKernel
-from gpjax_graph.latent.base import Solution
+from gpjax_graph.latent.base import Solution, is_still
 from gpjax_graph.latent.gram import GramField
 from gpjax_graph.linalg import dense
 from gpjax_graph.typing import Array, Draws, Given, Key
@@ -74,10 +74,13 @@ class GramSum(GramField):
 
     def lower(self) -> Float[Array, "n n"]:
         parts = [term.lower() for term in self.terms]
-        return _total(dense.meeting(part, parts) for part in parts)
+        return functools.reduce(operator.iadd, (dense.meeting(x, parts) for x in parts))
 
     def pull_back(self, slope: Array) -> GramField:
-        terms = tuple(term.pull_back(slope.T.copy().T) for term in self.terms)
+        slopes = slope, *(slope.T.copy().T for _ in self.terms[1:])
+        terms = tuple(
+            x.pull_back(own) for x, own in zip(self.terms, slopes, strict=True)
+        )
         return dataclasses.replace(self, terms=terms)
 
     def multiply(self, vectors: Array) -> Array:
@@ -85,7 +88,8 @@ class GramSum(GramField):
 
     def change(self, step: Given[Self], solution: Solution) -> Array:
         pairs = zip(self.terms, step.terms, strict=True)
-        return _total(term.change(moved, solution) for term, moved in pairs)
+        moved = (term.change(by, solution) for term, by in pairs if not is_still(by))
+        return sum(moved, 0 * solution.alpha)
 
     def cross(self, x: Array) -> Float[Array, "k n"]:
         return _total(term.cross(x) for term in self.terms)

@@ -45,17 +45,21 @@ class ScaledGram(Scaled, GramField):
 
     inner: GramField
 
+    @dense.lazy
+    def _unscaled(self) -> Float[Array, "n n"]:
+        return dense.mirrored(self.inner.lower()).T
+
     def lower(self) -> Float[Array, "n n"]:
-        return (
-            self.scales[:, None]
-            * dense.meeting(self.inner.lower(), self.scales)
-            * self.scales
-        )
+        matrix = self._unscaled * self.scales
+        matrix *= self.scales[:, None]
+        return matrix
 
     def pull_back(self, slope: Array) -> GramField:
-        entries = dense.mirrored(slope * dense.meeting(self.inner.lower(), slope))
-        in_scales = 2 * dense.product(entries, self.scales[:, None])[:, 0]
-        inner = self.inner.pull_back(self.scales[:, None] * slope * self.scales)
+        slope = dense.mirrored(slope).T
+        slope *= self.scales
+        slope *= self.scales[:, None]
+        in_scales = 2 * dense.dots(slope, self._unscaled) / self.scales
+        inner = self.inner.pull_back(slope)
         return dataclasses.replace(self, inner=inner, scales=in_scales)
 
     def change(self, step: Given[Self], solution: Solution) -> Array:

@@ -4,6 +4,7 @@ import functools
 import threading
 
 import numpy as np
+import scipy.linalg
 from jaxtyping import Float
 from scipy.linalg import blas, lapack
 
@@ -17,8 +18,8 @@ _MOST_BYTES = 2e9
 class WeightedGram:
     """A linear map from weights to a lower matrix, and its transpose.
 
-    The caller promises that the last weights lie in the span of ``directions``, whose
-    rows are orthonormal. Once the map has been used for long enough to repay it, each
+    The caller promises that the last weights lie in the span of ``directions``.
+    Once the map has been used for long enough to repay it, each
     direction's matrix is stored, and a call no longer depends on the number of weights.
     """
 
@@ -28,6 +29,7 @@ class WeightedGram:
         directions = np.empty((0, 0)) if directions is None else directions
         self.columns, self._directions = np.ascontiguousarray(rows.T), directions
         self.size, self._head = len(rows), rows.shape[1] - directions.shape[1]
+        self._cost = np.count_nonzero(directions) // rows.shape[1]  # in direct calls
         self._blocks: Host | None = None
         self._uses, self._lock = 0, threading.Lock()
 
@@ -39,13 +41,17 @@ class WeightedGram:
     def moments(self) -> Float[Host, "m m"]:
         return dense.spread(self.columns, True)
 
+    @functools.cached_property
+    def _duals(self) -> Float[Host, "k last"]:
+        return scipy.linalg.pinv(self._directions).T
+
     def _stored(self) -> Host | None:
         count, packed = len(self._directions), self.size * (self.size + 1) // 2
         with self._lock:
             self._uses += 1
             if (
                 count
-                and self._uses == count // 2 + 1
+                and self._uses == self._cost // 2 + 1
                 and 8 * count * packed < min(_MOST_BYTES, memory_budget() / 8)
             ):
                 blocks, tail = np.empty((count, packed)), self.columns[self._head :]
@@ -57,7 +63,7 @@ class WeightedGram:
     def lower(self, weights: Float[Host, " m"]) -> Float[Host, "n n"]:
         if (blocks := self._stored()) is None:
             return _direct(self.columns, weights, None)
-        mix = dense.product(self._directions, weights[self._head :, None])
+        mix = dense.product(self._duals, weights[self._head :, None])
         packed = dense.product(blocks.T, mix)[:, 0]
         tail = lapack.dtpttr(self.size, packed, uplo="L")[0]
         return _direct(self.columns[: self._head], weights[: self._head], tail)
@@ -72,7 +78,7 @@ class WeightedGram:
         if blocks is None:
             return head
         mix = dense.product(blocks, lapack.dtrttp(slope, uplo="L")[0][:, None])
-        return np.r_[head, 2 * dense.product(self._directions.T, mix)[:, 0]]
+        return np.r_[head, 2 * dense.product(self._duals.T, mix)[:, 0]]
 
 
 def _direct(
