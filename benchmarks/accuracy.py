@@ -141,7 +141,12 @@ def outlier():
     graph, speed = load("pems", "speed")
     train, test = next(splits("pems", ()))
     rows = []
-    for likelihood, wrong in ("gaussian", 0), ("gaussian", 1), ("student", 1):
+    for likelihood, wrong in (
+        ("gaussian", 0),
+        ("gaussian", 1),
+        ("student", 0),
+        ("student", 1),
+    ):
         y = np.where(np.arange(len(train)) < wrong, 999, speed[train])
         gp = GraphGPRegressor(graph, likelihood=likelihood).fit(train, y)
         rows.append([likelihood, wrong, f"{rmse(gp.predict(test) - speed[test]):.2f}"])

@@ -144,6 +144,16 @@ def test_gaussian_limits_are_exact(likelihood):
     assert_moments(samples, posterior(x[:5]).mean, posterior(x[:5]).covariance())
 
 
+@pytest.mark.parametrize("variance", [1e-4, 0.1, 1.0, 1e3])
+@pytest.mark.parametrize("y", [0.0, 0.5, 300.0])
+def test_student_evidence_of_one_row_is_nearly_exact(variance, y):
+    prior = GraphPrior(gpx.kernels.RBF(variance=variance), Constant(0.0), 0.0)
+    posterior = condition(prior * StudentT(4.0, 0.4), gpx.Dataset(X[:1], column([y])))
+    f = np.linspace(-12, 12, 200_001) * variance**0.5
+    both = stats.t.pdf(y, 4, f, 0.4) * stats.norm.pdf(f, 0, variance**0.5)
+    assert_close(posterior.log_marginal_likelihood, np.log(np.trapezoid(both, f)), 0.15)
+
+
 def test_student_leave_one_out_integrates_its_cavity():
     model, data = case("student")
     posterior = condition(model, gpx.Dataset(X, data.y.at[5].set(300.0)))

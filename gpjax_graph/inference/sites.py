@@ -85,10 +85,13 @@ class Matched(Rule):
         xp = dense.namespace(tilted)
         strength = xp.maximum(cavity.variance / tilted.variance - 1, _WEAKEST)
         target = cavity.mean + (tilted.mean - cavity.mean) * (1 + 1 / strength)
-        joint = Normal(cavity.mean, cavity.variance + sites.variance)
-        return Normal(target, cavity.variance / strength), mass - joint.log_density(
-            sites.mean
-        )
+        better = Normal(target, cavity.variance / strength)
+        return better, mass - _as_normal(cavity, sites)
+
+
+def _as_normal(cavity: Normal, sites: Normal) -> Float[Array, " n"]:
+    """The log mass of cavity × site, which the Gaussian evidence has counted."""
+    return Normal(cavity.mean, cavity.variance + sites.variance).log_density(sites.mean)
 
 
 def _integrate(rule: Matched, cavity: Normal, around: Normal) -> tuple[Normal, Array]:
@@ -195,9 +198,12 @@ def _through_link(likelihood: gpjax.AbstractLikelihood, y: Array, f: Array) -> A
 
 
 class StudentRule(Rule):
-    """Not log-concave, so matched sites could be negative. As a mixture of normals with
-    a precision per row, fitted variationally, its sites stay positive, and its evidence
-    is a lower bound.
+    """Not log-concave, so matched sites could be negative. It is a mixture of normals,
+    and each row takes its likeliest variance, which keeps its site positive.
+
+    That gives the exact mass under a narrow cavity, and ``lack`` too little under a
+    wide one. Adding it back in proportion keeps fits from smoothing too much. Sites
+    follow from the mass's slopes in the cavity, so the evidence is stationary in them.
     """
 
     freedom: Scalar
@@ -205,15 +211,20 @@ class StudentRule(Rule):
 
     def refine(self, cavity: Normal, sites: Normal) -> tuple[Normal, Array]:
         xp, gammaln = dense.namespace(self, sites), _special(self).gammaln
-        prior, posterior = self.freedom / 2, self.freedom / 2 + 0.5
-        weight = self.scale**2 / sites.variance
-        terms = gammaln(posterior) - gammaln(prior) - xp.log(posterior) / 2 + 0.5
-        terms += prior * (xp.log(weight) + 1 - weight - xp.log1p(0.5 / prior))
-        for _ in range(10):
-            mean, variance = cavity.times(Normal(self.y, sites.variance))
-            misfit = (self.y - mean) ** 2 + variance
-            sites = Normal(self.y, (prior * self.scale**2 + misfit / 2) / posterior)
-        return sites, terms
+        (mean, variance), half = cavity, self.freedom / 2
+        base = gammaln(half + 0.5) - gammaln(half) - xp.log(half + 0.5) / 2
+        base += 0.5 - half * xp.log1p(0.5 / half)
+        lack, error, noise = xp.minimum(-base, 0.45), self.y - mean, sites.variance
+        for _ in range(30):
+            share = noise / (noise + variance)
+            rows = self.freedom + share + 2 * lack * share * (1 - share)
+            noise = (self.freedom * self.scale**2 + (share * error) ** 2) / rows
+        share, weight = noise / (noise + variance), self.scale**2 / noise
+        mass = Normal(mean, variance + noise).log_density(self.y) + base
+        mass += half * (xp.log(weight) + 1 - weight) + lack * (1 - share)
+        kept = 1 - 2 * lack * share
+        better = Normal(mean + error / kept, (noise + (1 - kept) * variance) / kept)
+        return better, mass - _as_normal(cavity, sites)
 
     def predictive(self, cavity: Normal, sites: Normal) -> Array:
         """By the trapezoid rule in the log of the row's precision."""
