@@ -90,10 +90,8 @@ def time_calls(name):
         posterior = timed("condition", lambda: model.condition(data))
         timed("predict", lambda: posterior(x, covariance="diagonal").variance)
         timed("loo", posterior.loo)
-        regressor, classifier = (
-            estimators.GraphGPRegressor(graph),
-            estimators.GraphGPClassifier(graph),
-        )
+        regressor = estimators.GraphGPRegressor(graph)
+        classifier = estimators.GraphGPClassifier(graph)
         timed("regressor.fit", lambda: regressor.fit(fold := folds(), y[fold]))
         timed("regressor.predict", lambda: regressor.predict(test, return_std=True))
         timed("regressor.sample_y", lambda: regressor.sample_y(test, 10))

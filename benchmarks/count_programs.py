@@ -86,5 +86,5 @@ def ours(task, make_graph, estimator, likelihood):
         start = perf_counter()
         mean, std, steps = run(make_graph(task))
         times.append(perf_counter() - start)
-    timing = {"seconds": times[0], "again": times[-1], "iterations": steps}
+    timing = {"seconds": times[0], "again": [*times, np.nan][1], "iterations": steps}
     return scores(mean, std, risk) | timing

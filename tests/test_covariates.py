@@ -76,10 +76,8 @@ def test_vertex_normalisation_with_hubs_and_islands(smoothness):
         nx.barabasi_albert_graph(500, 2, seed=0), nx.star_graph(300)
     )
     network.add_node(len(network))
-    x, data = (
-        column([0, 1, 499, 500, 501, 801]),
-        gpx.Dataset(column([0, 9, 500]), DATA.y[:3]),
-    )
+    x = column([0, 1, 499, 500, 501, 801])
+    data = gpx.Dataset(column([0, 9, 500]), DATA.y[:3])
     for lengthscale in 0.1, 1.0, 30.0, 1e6:
         kernel = GraphKernel(
             network, None, lengthscale, 2.0, Fixed(smoothness), normalise="vertex"
@@ -121,10 +119,8 @@ def test_learned_kernel_is_its_piecewise_linear_filter():
 def test_learned_kernel_finds_that_neighbours_differ():
     graph, rng = Graph.from_networkx(nx.grid_2d_graph(16, 16)), np.random.default_rng(0)
     row, across = np.divmod(np.arange(256), 16)
-    y, seen = (
-        (-1.0) ** (row + across) * (1 + np.sin(row / 5)),
-        rng.permutation(256)[:150],
-    )
+    y = (-1.0) ** (row + across) * (1 + np.sin(row / 5))
+    seen = rng.permutation(256)[:150]
     data = gpx.Dataset(column(seen), column(y[seen] + 0.2 * rng.standard_normal(150)))
     result = fit(model_of(LearnedKernel(graph), GraphPrior), data)
     assert result.converged

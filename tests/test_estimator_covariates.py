@@ -69,10 +69,8 @@ def test_the_evidence_finds_how_features_act(effect):
 
 
 def test_words_stay_sparse_and_equal_the_dense_table(memory_gb):
-    rng, topic = (
-        np.random.default_rng(2),
-        np.random.default_rng(7).integers(2, size=196),
-    )
+    rng = np.random.default_rng(2)
+    topic = np.random.default_rng(7).integers(2, size=196)
     words = rng.integers(60, size=(196, 12)) + 50 * topic[:, None]
 
     def probabilities(width, dense=False):

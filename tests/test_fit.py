@@ -165,11 +165,9 @@ def test_frozen_and_bounded_parameters_are_honoured():
 
 
 def test_intervals_cover_the_truth():
-    root, rng, covered = (
-        VECTORS * matern(4, 2)(VALUES) ** 0.5,
-        np.random.default_rng(1),
-        [],
-    )
+    root = VECTORS * matern(4, 2)(VALUES) ** 0.5
+    rng = np.random.default_rng(1)
+    covered = []
     root /= np.sqrt(matern(4, 2)(VALUES).mean())
     truth = {"lengthscale": 4, "variance": 1, "obs_stddev": 0.5}
     model = model_of(

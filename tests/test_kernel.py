@@ -60,10 +60,8 @@ def test_values_and_gradients_equal_gpjax(seed):
 
 
 def test_gpjax_surface(capsys):
-    ours, theirs = (
-        GraphKernel(BARBELL, smoothness=2.5),
-        gpx.kernels.GraphKernel(BARBELL, smoothness=2.5),
-    )
+    ours = GraphKernel(BARBELL, smoothness=2.5)
+    theirs = gpx.kernels.GraphKernel(BARBELL, smoothness=2.5)
     assert isinstance(ours, gpx.kernels.stationary.base.StationaryKernel)
     assert isinstance(ours.compute_engine, gpx.kernels.EigenKernelComputation)
     assert (ours.name, ours.num_vertex) == (theirs.name, 40)
@@ -163,10 +161,8 @@ def test_one_vertex_keeps_two_dimensions():
 
 
 def test_active_dims_in_sums_and_products():
-    kernel, rbf = (
-        GraphKernel(BARBELL, active_dims=[0]),
-        gpx.kernels.RBF(active_dims=[1]),
-    )
+    kernel = GraphKernel(BARBELL, active_dims=[0])
+    rbf = gpx.kernels.RBF(active_dims=[1])
     smooth = gram(rbf, TWO_COLUMNS)
     assert_close(gram(kernel, TWO_COLUMNS), EXPECTED)
     assert_close(gram(kernel * rbf, TWO_COLUMNS), EXPECTED * smooth)

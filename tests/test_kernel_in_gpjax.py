@@ -57,10 +57,8 @@ def test_the_three_fitters_reach_one_optimum(prior):
     y = np.random.default_rng(3).multivariate_normal(
         np.zeros(40), covariance, method="cholesky"
     )
-    data, model = (
-        gpx.Dataset(ALL[:20], column(y[:20])),
-        model_of(GraphKernel(graph), prior),
-    )
+    data = gpx.Dataset(ALL[:20], column(y[:20]))
+    model = model_of(GraphKernel(graph), prior)
     common = {"model": model, "objective": negative_mll, "train_data": data}
     fits = (
         gpx.fit_scipy(**common, verbose=False),
@@ -86,10 +84,8 @@ def test_weight_decay_moves_only_hyperparameters():
     kernel = adam(model_of(GraphKernel(BARBELL)), negative_mll, DATA, optim, 500)[
         0
     ].prior.kernel
-    lengthscale, smoothness = (
-        float(val(kernel.lengthscale)),
-        float(val(kernel.smoothness)),
-    )
+    lengthscale = float(val(kernel.lengthscale))
+    smoothness = float(val(kernel.smoothness))
     assert abs(lengthscale - 1) > 0.05
     assert_close(
         gram(kernel, ALL),

@@ -109,10 +109,8 @@ def test_means_and_deviations_agree_with_nuts():
 
 @pytest.mark.parametrize("name", LOG_CONCAVE)
 def test_one_row_is_exact(name):
-    likelihood, y = (
-        Binomial(8) if name == "binomial" else CASES[name][0],
-        CASES[name][1][3],
-    )
+    likelihood = Binomial(8) if name == "binomial" else CASES[name][0]
+    y = CASES[name][1][3]
     model, f = case(name)[0].prior * likelihood, np.linspace(-15, 15, 6001)
     density = np.exp(likelihood.link_function(jnp.asarray(f)).log_prob(1.0 * y))
     density = density * stats.norm.pdf(f, 0.3, PRIOR[3, 3] ** 0.5) * (f[1] - f[0])
@@ -131,10 +129,8 @@ def test_gaussian_limits_are_exact(likelihood):
     kernel = GraphKernel(GRAPH, [0], smoothness=Fixed(1)) + gpx.kernels.Linear([1])
     kernel += gpx.kernels.White([0], 0.1)
     x = np.c_[np.arange(20) * 7 % 16, np.sin(np.arange(20) ** 2)]
-    data, exact = (
-        gpx.Dataset(x, column(np.sin(range(20)))),
-        model_of(kernel, GraphPrior, jitter=0.0),
-    )
+    data = gpx.Dataset(x, column(np.sin(range(20))))
+    exact = model_of(kernel, GraphPrior, jitter=0.0)
     posterior = condition(exact.prior * likelihood, data)
     assert_same_posterior(posterior, condition(exact, data), x, 1e-5)
     assert_close(

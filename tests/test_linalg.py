@@ -61,10 +61,8 @@ def test_several_unknowns_per_vertex(graph, b):
     small = small + small.mT + flip
     whole = 2 * np.kron(matrix.toarray(), flip) + sp.block_diag(small).toarray()
     diagonal = small + 2 * matrix.diagonal()[:, None, None] * flip
-    factor, inverse = (
-        SparseFactor(fronts_of(matrix), diagonal, 2.0),
-        np.linalg.inv(whole),
-    )
+    factor = SparseFactor(fronts_of(matrix), diagonal, 2.0)
+    inverse = np.linalg.inv(whole)
     rhs, selected = rng.standard_normal((size, b, 2)), factor.selected_inverse(True)
     assert_close(factor.logdet, np.linalg.slogdet(whole)[1])
     assert factor.count_negative() == np.sum(np.linalg.eigvalsh(whole) < 0)

@@ -142,10 +142,8 @@ def test_symmetrise(how, both, one):
 
 def test_rows_per_vertex_from_any_library():
     graph, table = Graph.from_adjacency(WEIGHTS), pd.DataFrame({"x": [3.0, 0, 9, 6]})
-    expected, shuffled = (
-        aggregate_features(table.to_numpy(), graph),
-        table.sort_values("x"),
-    )
+    expected = aggregate_features(table.to_numpy(), graph)
+    shuffled = table.sort_values("x")
     for same in (
         table,
         pl.DataFrame({"x": table.x.tolist()}),

@@ -247,10 +247,8 @@ class GraphGP(Estimator):
         pull = factor.solve(noise[:, None] / len(noise))
         level = self._fitted.values.get("constant", self._design.level)
         fitted = np.asarray(residual - noise[:, None] * solution.alpha)
-        mean, spread = (
-            np.zeros((len(scales) + 1, fitted.shape[1])),
-            np.eye(len(scales) + 1),
-        )
+        mean = np.zeros((len(scales) + 1, fitted.shape[1]))
+        spread = np.eye(len(scales) + 1)
         mean[-1] = level + fitted.mean(axis=0)
         spread[-1, -1] = np.mean(noise * (1 / len(noise) - pull.alpha[:, 0]))
         if len(scales):

@@ -71,6 +71,8 @@ class Search:
             return [self.choices.normalise]
         if self.design.likelihood in COUNTS and not self.laplacian.components.any():
             return ["mean"]  # the BYM model
+        if self._nonlinear and self.data.n > rules.MOST_FOR_RESTARTS:
+            return ["vertex"]  # steps are dear, and this is safe with hubs and islands
         return ["mean", "vertex"]
 
     def _smoothnesses(self) -> tuple[list[int | float | None], bool]:
@@ -87,10 +89,8 @@ class Search:
     def _matern(self) -> Fitted:
         (first, *rest), sparse = self._smoothnesses()
         solver = self.choices.solver if sparse else "spectral"
-        counts, nonlinear = (
-            self.design.likelihood in COUNTS,
-            self._nonlinear and not sparse,
-        )
+        counts = self.design.likelihood in COUNTS
+        nonlinear = self._nonlinear and not sparse
         usual, *others = self._normalisations()
         best = self._try(Structure(usual, first, solver, False, counts, nonlinear), {})
         for other in others:
@@ -101,10 +101,8 @@ class Search:
             )
         for nu in rest:
             # Counts leave the conventional model only on clear evidence.
-            smoother, margin = (
-                best.structure._replace(smoothness=nu),
-                2.0 if counts else 0.01,
-            )
+            smoother = best.structure._replace(smoothness=nu)
+            margin = 2.0 if counts else 0.01
             best = self._challenge(best, smoother, best.values, margin)
             if best.structure != smoother:
                 break

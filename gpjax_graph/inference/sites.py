@@ -228,11 +228,9 @@ class StudentRule(Rule):
 
     def predictive(self, cavity: Normal, sites: Normal) -> Array:
         """By the trapezoid rule in the log of the row's precision."""
-        xp, half, special = (
-            dense.namespace(self, cavity),
-            self.freedom / 2,
-            _special(self, cavity),
-        )
+        xp = dense.namespace(self, cavity)
+        half = self.freedom / 2
+        special = _special(self, cavity)
         width = 0.5 / xp.sqrt(1 + half)
         own = xp.minimum(xp.log(self.scale**2 / sites.variance), 0)
         steps = np.linspace(0, 1, 96)[:, None]

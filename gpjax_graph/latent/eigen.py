@@ -76,10 +76,8 @@ class _EigenFactor(Factor):
 
     def __init__(self, field: EigenField, noise: Float[Array, " n"]) -> None:
         self.field, self.basis, self.noise = field, field.basis, noise
-        self.weights, self.chunk = (
-            field.coefficients,
-            chunk_for(len(field.coefficients)),
-        )
+        self.weights = field.coefficients
+        self.chunk = chunk_for(len(field.coefficients))
 
     @abc.abstractmethod
     def _spread(self, rows: Float[Array, "k m"], joint: bool) -> Array:

@@ -42,10 +42,8 @@ class Linear(Field):
         return self.inner.change(step.inner, inner) + own
 
     def draws(self, key: Key, count: int) -> Draws:
-        inner, white = (
-            self.inner.draws(key, count),
-            host.white_noise(key, 2, (len(self.columns), count)),
-        )
+        inner = self.inner.draws(key, count)
+        white = host.white_noise(key, 2, (len(self.columns), count))
         beta = dense.root_of(self.variances)[:, None] * white
         return lambda x: inner(x) + dense.product(features_of(x, self.columns), beta)
 

@@ -39,10 +39,8 @@ def longest_lengthscale(laplacian: Laplacian, power: int) -> float:
 
 def precision_field(source: Source, power: int) -> "Precision":
     kernel, laplacian = source.kernel, source.kernel.domain.laplacian
-    lengthscale, longest = (
-        scalar(kernel.lengthscale),
-        longest_lengthscale(laplacian, power),
-    )
+    lengthscale = scalar(kernel.lengthscale)
+    longest = longest_lengthscale(laplacian, power)
     lengthscale = refuse_if(
         lengthscale,
         lengthscale > longest,

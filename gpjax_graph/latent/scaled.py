@@ -23,11 +23,9 @@ class Scaled(Field):
         return scales * self.inner.multiply(scales * vectors)
 
     def change(self, step: Given[Self], solution: Solution) -> Array:
-        scales, moved, inner = (
-            self.scales[:, None],
-            step.scales[:, None],
-            solution.state,
-        )
+        scales = self.scales[:, None]
+        moved = step.scales[:, None]
+        inner = solution.state
         own = self.inner.change(step.inner, inner)
         if not moved.any():
             return scales * own

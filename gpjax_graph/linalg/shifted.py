@@ -38,10 +38,8 @@ class ShiftedLaplacian:
         round_off: float,
     ) -> None:
         self.fronts, self.norm, self.size = fronts, norm, len(components)
-        self.offset, self._ground = (
-            0.0,
-            find_ground(matrix, fronts, components, round_off),
-        )
+        self.offset = 0.0
+        self._ground = find_ground(matrix, fronts, components, round_off)
         if self._ground and self._ground.leak.all():
             self.offset = _lowest_eigenvalue(matrix, fronts) / 2
             matrix = sp.csr_array(matrix - self.offset * sp.eye_array(self.size))

@@ -129,10 +129,8 @@ class _Paths:
         waiting = collections.defaultdict[int, list[tuple[Host, slice, Host]]](list)
         for front, span, b, k, starts, parent, above in self.steps:
             panel, low = factor.panels[b][k], span.start
-            work, p = (
-                np.zeros((len(panel), span.stop - low), panel.dtype),
-                panel.shape[1],
-            )
+            work = np.zeros((len(panel), span.stop - low), panel.dtype)
+            p = panel.shape[1]
             for slot, column in starts:
                 work[slot, column - low] = 1
             for at, child, update in waiting.pop(front, ()):
