@@ -164,7 +164,9 @@ class GraphGPRegressor(RegressorMixin, GraphGP):
         reached = np.isin(parts, parts[self._positions])
         if reached.all() or not self._fitted.estimates:
             return None
-        mean, variance = self.posterior_.moments(self._inputs(self._positions), False)
+        (_, noise, residual), factor, solution = self.posterior_.solved
+        mean = residual[:, 0] - noise * solution.alpha[:, 0]
+        variance = noise * np.maximum(1 - noise * factor.inverse_diagonal(), 0)
         return np.where(reached, np.inf, float(mean.var() + variance.mean()))
 
     def _narrowing(self, x: Host, variance: Float[Host, " n"]) -> Float[Host, " n"]:

@@ -94,6 +94,9 @@ class GramSum(GramField):
     def cross(self, x: Array) -> Float[Array, "k n"]:
         return _total(term.cross(x) for term in self.terms)
 
+    def apply(self, x: Array, vectors: Array) -> Array:
+        return _total(term.apply(x, vectors) for term in self.terms)
+
     def prior(self, x: Array, joint: bool) -> Array:
         return _total(term.prior(x, joint) for term in self.terms)
 

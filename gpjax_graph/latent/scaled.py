@@ -20,7 +20,10 @@ class Scaled(Field):
 
     def multiply(self, vectors: Array) -> Array:
         scales = self.scales[:, None]
-        return scales * self.inner.multiply(scales * vectors)
+        return scales * self._multiply_unscaled(scales * vectors)
+
+    def _multiply_unscaled(self, vectors: Array) -> Array:
+        return self.inner.multiply(vectors)
 
     def change(self, step: Given[Self], solution: Solution) -> Array:
         scales = self.scales[:, None]
@@ -30,7 +33,7 @@ class Scaled(Field):
         if not moved.any():
             return scales * own
         both = dense.namespace(own).hstack([moved * solution.alpha, inner.alpha])
-        both, p = self.inner.multiply(both), own.shape[1]
+        both, p = self._multiply_unscaled(both), own.shape[1]
         return scales * (own + both[:, :p]) + moved * both[:, p:]
 
     def draws(self, key: Key, count: int) -> Draws:
@@ -46,6 +49,9 @@ class ScaledGram(Scaled, GramField):
     @dense.lazy
     def _unscaled(self) -> Float[Array, "n n"]:
         return dense.mirrored(self.inner.lower()).T
+
+    def _multiply_unscaled(self, vectors: Array) -> Array:
+        return dense.product(self._unscaled, vectors)
 
     def lower(self) -> Float[Array, "n n"]:
         matrix = self._unscaled * self.scales
@@ -66,6 +72,10 @@ class ScaledGram(Scaled, GramField):
 
     def cross(self, x: Array) -> Float[Array, "k n"]:
         return self.inner.scales_at(x)[:, None] * self.inner.cross(x) * self.scales
+
+    def apply(self, x: Array, vectors: Array) -> Array:
+        inner = self.inner.apply(x, self.scales[:, None] * vectors)
+        return self.inner.scales_at(x)[:, None] * inner
 
     def prior(self, x: Array, joint: bool) -> Array:
         return _rescaled(self.inner.prior(x, joint), self.inner.scales_at(x))
