@@ -24,6 +24,7 @@ from gpjax_graph.typing import Given, Host, Labelled, PerVertex
 # A class is a random draw, never a noiseless reading. Without a floor, a few neighbours
 # that agree exactly can pull the evidence to zero noise.
 _LEAST_NOISE = 0.6
+_FAINT = 0.2  # a total shift in the indicators below which the frequencies take over
 
 
 class GraphGPClassifier(ClassifierMixin, GraphGP):
@@ -117,13 +118,18 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
         design = Design({}, least_noise=_LEAST_NOISE, amounts=relative)
         targets = (indicators - self._frequencies) / self._scale
         self._fit(rows.graph, positions[kept], targets, design, len(classes) > 1)
-        self._calibrate(self._roots(self._left_out()[0]), indicators, weights)
+        self._calibrate(self._left_out()[0], indicators, weights)
         return self
 
-    def _roots(self, mean: Float[Host, "n p"]) -> Float[Host, "n p"]:
-        return np.sqrt(np.maximum(self._scale * mean + self._frequencies, 0))
+    def _scores(
+        self, mean: Float[Host, "n p"], sharpness: float, offsets: Host
+    ) -> Host:
+        shifts = self._scale * mean
+        roots = np.sqrt(np.maximum(shifts + self._frequencies, 0))
+        silence = np.exp(-np.abs(shifts).sum(axis=1, keepdims=True) / _FAINT)
+        return sharpness * roots + silence * offsets
 
-    def _calibrate(self, roots: Host, indicators: Host, weights: Host) -> None:
+    def _calibrate(self, left_out: Host, indicators: Host, weights: Host) -> None:
         # One imagined observation, split over the classes, keeps the sharpness finite
         # when no prediction is wrong.
         count, classes = indicators.shape
@@ -134,7 +140,8 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
             return np.log(self._frequencies) - sharpness * np.sqrt(self._frequencies)
 
         def loss(log_sharpness: float) -> float:
-            scores = np.exp(log_sharpness) * roots + offsets(np.exp(log_sharpness))
+            sharpness = np.exp(log_sharpness)
+            scores = self._scores(left_out, sharpness, offsets(sharpness))
             return -np.sum(targets * log_softmax(scores, axis=1))
 
         best = minimize_scalar(loss, bounds=(-8, 4), method="bounded").x
@@ -144,8 +151,8 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
     @in_64_bit
     def predict_proba(self, vertices: Given[Labelled]) -> Float[Host, "n classes"]:
         """One column per entry of ``classes_``."""
-        roots = self._roots(self._means(vertices))
-        return softmax(self._sharpness * roots + self._offsets, axis=1)
+        scores = self._scores(self._means(vertices), self._sharpness, self._offsets)
+        return softmax(scores, axis=1)
 
     def predict(self, vertices: Given[Labelled]) -> Host:
         best = self.predict_proba(vertices).argmax(axis=1)
