@@ -101,6 +101,16 @@ def test_an_independent_effect_is_found_where_there_is_one():
 
 
 @pytest.mark.parametrize(
+    ("kind", "trials", "effect"),
+    [("binomial", 1, False), ("binomial", 2, True), ("negative_binomial", 20, False)],
+)
+def test_no_effect_per_vertex_where_the_data_cannot_show_one(kind, trials, effect):
+    y = np.random.default_rng(6).binomial(trials, expit(FIELD))
+    gp = GraphGPRegressor(GRAPH, likelihood=kind).fit(ALL, y, trials)
+    assert ("independent" in gp.summary()) == effect
+
+
+@pytest.mark.parametrize(
     ("kind", "y", "exposure", "message"),
     [
         ("poisson", [1, -2, 3], None, r"negative at 1\b"),

@@ -1,5 +1,6 @@
 """Covariates, features and the choice of kernel."""
 
+import networkx as nx
 import numpy as np
 import pandas as pd
 import pytest
@@ -93,6 +94,19 @@ def test_a_learned_filter_is_chosen_only_where_it_pays():
     gp.set_params(kernel="matern").fit(TRAIN, unlike[TRAIN])
     assert gp.kernel_ == "matern" and gp.score(HELD, unlike[HELD]) < 0.1
     assert GraphGPRegressor(GRAPH).fit(TRAIN, FIELD[TRAIN]).kernel_ == "matern"
+
+
+def test_a_learned_filter_takes_the_likelier_normalisation():
+    network = nx.barabasi_albert_graph(150, 1, seed=0)
+    hubs = np.random.default_rng(0).standard_normal(150)
+    y = [hubs[max(network[v], key=network.degree)] for v in network]
+    either, *each = (
+        GraphGPRegressor(network, kernel="learned", normalise=name).fit(range(150), y)
+        for name in ("auto", "mean", "vertex")
+    )
+    evidence = [gp.log_marginal_likelihood_ for gp in each]
+    assert abs(evidence[0] - evidence[1]) > 3
+    assert_close(either.log_marginal_likelihood_, max(evidence), 0.5)
 
 
 def test_islands_of_a_large_graph_have_the_spread_of_the_data():

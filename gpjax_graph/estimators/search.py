@@ -23,6 +23,7 @@ from gpjax_graph.laplacian import Laplacian, normalised
 
 # Ten weights, less a scale and a floor that the variance and noise give, less ℓ and ν.
 _EXTRA_IN_LEARNED = 6
+_CLEAR = 2.0  # nats, for counts to leave the conventional model
 
 
 class Choices(NamedTuple):
@@ -53,6 +54,8 @@ class Search:
     ) -> Fitted:
         # With many rows, steps are dear and 0.05 nats are a third of a standard error.
         tolerance = 0.05 if self.data.n > rules.MOST_FOR_RESTARTS else TOLERANCE
+        if structure.learned:  # its weights can creep on, with no gain in prediction
+            tolerance = max(tolerance, self.data.n / 2000)
         effort = Effort(self.choices.max_iter, True, tolerance, floor)
         laplacian = self.laplacian_of(structure)
         found = optimise(laplacian, self.design, structure, start, self.data, effort)
@@ -75,6 +78,17 @@ class Search:
             return ["vertex"]  # steps are dear, and this is safe with hubs and islands
         return ["mean", "vertex"]
 
+    def _best_normalised(self, structure: Structure) -> Fitted:
+        usual, *others = (
+            structure._replace(normalise=name) for name in self._normalisations()
+        )
+        best = self._try(usual, {})
+        for other in others:
+            # Several starts of a small problem are worth more than a warm one.
+            start = best.values if self.data.n > rules.MOST_FOR_RESTARTS else {}
+            best = self._challenge(best, other, start, 0.01)
+        return best
+
     def _smoothnesses(self) -> tuple[list[int | float | None], bool]:
         """What to try in turn, and whether a sparse factor may solve those."""
         _, _, nu, solver, _ = self.choices
@@ -89,38 +103,44 @@ class Search:
     def _matern(self) -> Fitted:
         (first, *rest), sparse = self._smoothnesses()
         solver = self.choices.solver if sparse else "spectral"
-        counts = self.design.likelihood in COUNTS
         nonlinear = self._nonlinear and not sparse
-        usual, *others = self._normalisations()
-        best = self._try(Structure(usual, first, solver, False, counts, nonlinear), {})
-        for other in others:
-            # Several starts of a small problem are worth more than a warm one.
-            start = best.values if self.data.n > rules.MOST_FOR_RESTARTS else {}
-            best = self._challenge(
-                best, best.structure._replace(normalise=other), start, 0.01
-            )
+        structure = Structure(
+            "mean", first, solver, False, self._needs_effect, nonlinear
+        )
+        best = self._best_normalised(structure)
+        margin = _CLEAR if self.design.likelihood in COUNTS else 0.01
         for nu in rest:
-            # Counts leave the conventional model only on clear evidence.
             smoother = best.structure._replace(smoothness=nu)
-            margin = 2.0 if counts else 0.01
             best = self._challenge(best, smoother, best.values, margin)
             if best.structure != smoother:
                 break
         return best
 
     @property
+    def _needs_effect(self) -> bool:
+        """Whether only an effect per vertex could explain a spread beyond chance.
+
+        One trial per vertex cannot show one, which would only inflate coefficients.
+        """
+        if self.design.likelihood != "binomial":
+            return self.design.likelihood == "poisson"
+        vertices = np.asarray(self.data.X[:, 0], int)
+        return bool(np.bincount(vertices, self.design.amounts).max() > 1)
+
+    @property
     def _nonlinear(self) -> bool:
         return "own" in self.design.groups and self.data.n <= rules.MOST_FOR_NONLINEAR
 
     def _learned(self, normalise: Normalise) -> Structure:
-        counts = self.design.likelihood in COUNTS
-        return Structure(normalise, None, "spectral", True, counts, self._nonlinear)
+        terms = self._needs_effect, self._nonlinear
+        return Structure(normalise, None, "spectral", True, *terms)
 
     def best(self) -> Fitted:
         kernel, _, nu, solver, _ = self.choices
         if kernel == "learned":
-            return self._try(self._learned(self._normalisations()[0]), {})
-        best = self._matern()
+            best = self._best_normalised(self._learned("mean"))
+        else:
+            best = self._matern()
         if (
             (kernel, nu, self.design.likelihood) == ("auto", None, "gaussian")
             and solver != "precision"
@@ -132,6 +152,10 @@ class Search:
             best = self._challenge(
                 best, self._learned(best.structure.normalise), start, penalty
             )
+        if self.design.likelihood == "negative_binomial":
+            both = best.structure._replace(independent=True)
+            start = best.values | {"independent variance": 0.05}
+            best = self._challenge(best, both, start, _CLEAR)
         return best._replace(evaluations=self.evaluations)
 
     def unfitted(self) -> Fitted:

@@ -71,7 +71,10 @@ class Climb:
         steep = inward * gradient > 0.3 * np.abs(information.diagonal()) ** 0.5
         escaping = steep & (inward * ahead > self.box.reach)
         self.converged = self.promise < self.effort.tolerance and not escaping.any()
-        self.done = self.converged or value + 5 * self.promise + 3 < self.effort.floor
+        # Far from its peak a climb can gain many times its promise, so it goes on.
+        near = self.promise < max(30, 0.01 * abs(value))
+        hopeless = near and value + 5 * self.promise + 3 < self.effort.floor
+        self.done = self.converged or hopeless
         return True
 
     def _correct(self, step: Vector, fall: Vector) -> None:

@@ -16,7 +16,7 @@ from gpjax_graph.inference.parameters import Block, Model, Parameters
 from gpjax_graph.inference.propagation import first_sites
 from gpjax_graph.inference.sites import StudentRule, rule_for
 from gpjax_graph.inference.terms import parts_of
-from gpjax_graph.kernels import AbstractGraphKernel
+from gpjax_graph.kernels import AbstractGraphKernel, LearnedKernel
 from gpjax_graph.latent.precision import longest_lengthscale
 from gpjax_graph.linalg import dense
 from gpjax_graph.typing import Host
@@ -59,6 +59,11 @@ def _kernel_ranges(
     if hasattr(kernel, "base_kernel"):
         inner = kernel.base_kernel, f"{path}.base_kernel"
         yield from _kernel_ranges(*inner, x, power, guess, sparse)
+    if isinstance(kernel, LearnedKernel):
+        yield (
+            f"{path}.weights",
+            Range(np.asarray(dense.plain(kernel.weights)), 1e-8, 1e8),
+        )
     columns = x[:: len(x) // 10_000 + 1, kernel.active_dims]
     if isinstance(kernel, Linear):
         power /= float(np.mean(dense.squares(columns))) or 1.0
@@ -152,6 +157,9 @@ def start_and_box(
     ranges[".likelihood.dispersion"] = Range(noise.typical**2, 1e-6, 1e3)
     ranges[".likelihood.degrees_of_freedom"] = Range(4.0, 0.5, 1e4)
 
+    # Only the ratios of a learned filter's weights matter, so the first one stays.
+    gauges = [path for path in ranges if path.endswith(".weights")]
+
     start, low, high, centre, reach = np.ones((5, parameters.size))
     for block in parameters.blocks:
         at, known = block.at, ranges.get(block.path)
@@ -172,4 +180,6 @@ def start_and_box(
         # GPJax's defaults are 0 and 1, and say nothing about these data.
         chosen = np.isfinite(block.start) & (np.abs(block.start) > 1e-6)
         start[at] = np.where(chosen, block.start, centre[at])
+        if block.path in gauges:
+            low[at.start] = high[at.start] = centre[at.start] = start[at.start]
     return start, Box(low, high, centre, reach)

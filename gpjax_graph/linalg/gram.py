@@ -45,6 +45,11 @@ class WeightedGram:
     def _duals(self) -> Float[Host, "k last"]:
         return scipy.linalg.pinv(self._directions).T
 
+    def _room(self) -> float:
+        """In bytes; more for directions that hardly overlap, which repay at once."""
+        budget = memory_budget()
+        return budget / 3 if self._cost <= 2 else min(_MOST_BYTES, budget / 8)
+
     def _stored(self) -> Host | None:
         count, packed = len(self._directions), self.size * (self.size + 1) // 2
         with self._lock:
@@ -52,7 +57,7 @@ class WeightedGram:
             if (
                 count
                 and self._uses == self._cost // 2 + 1
-                and 8 * count * packed < min(_MOST_BYTES, memory_budget() / 8)
+                and 8 * count * packed < self._room()
             ):
                 blocks, tail = np.empty((count, packed)), self.columns[self._head :]
                 for block, weights in zip(blocks, self._directions, strict=True):
