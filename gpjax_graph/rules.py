@@ -57,6 +57,11 @@ def uses_precision(laplacian: Laplacian, smoothness: int) -> bool:
     )
 
 
+def affords_restarts(rows: int, factorised: int) -> bool:
+    """``factorised`` is the graph's size if each step factorises it, and else 0."""
+    return rows <= MOST_FOR_RESTARTS and factorised <= 20_000
+
+
 def eigen_method(size: int, pairs: int, rows: int, even: bool, distinct: bool) -> str:
     """The fewest operations per step; ``even`` rows share their noise and scale."""
     cost = {"spectral-gram": rows**3 + 1.5 * rows**2 * pairs}

@@ -181,6 +181,27 @@ def test_compiled_gradient_equals_differences(name, solver):
     assert_close(slopes, np.array(changes) / 2e-3, 2e-4)
 
 
+def test_gpjax_and_numpyro_can_use_the_evidence():
+    model, data = case("poisson")
+    options = {"model": model, "train_data": data, "verbose": False}
+    _, losses = gpx.fit_scipy(
+        objective=lambda m, d: -condition(m, d).log_marginal_likelihood, **options
+    )
+    assert_close(-losses[-1], fit(model, data).evidence, 0.02)
+
+    def level():
+        constant = numpyro.sample("level", distributions.Normal(0, 10))
+        prior = GraphPrior(model.prior.kernel, Constant(constant), 0.0)
+        evidence = condition(prior * model.likelihood, data).log_marginal_likelihood
+        numpyro.factor("counts", evidence)
+
+    def density(x):
+        return numpyro.infer.util.log_density(level, (), {}, {"level": x})[0]
+
+    slope = (density(0.301) - density(0.299)) / 0.002
+    assert_close(jax.jit(jax.grad(density))(0.3), slope, 1e-3)
+
+
 def test_other_derivatives_are_refused():
     model, data = case("poisson")
 

@@ -49,11 +49,15 @@ class Search:
     def laplacian_of(self, structure: Structure) -> Laplacian:
         return normalised(self.graph) if structure.learned else self.laplacian
 
+    def _is_small(self, structure: Structure) -> bool:
+        factorised = self.laplacian.size * (structure.solver != "spectral")
+        return rules.affords_restarts(self.data.n, factorised)
+
     def _try(
         self, structure: Structure, start: Values, floor: float = -np.inf
     ) -> Fitted:
-        # With many rows, steps are dear and 0.05 nats are a third of a standard error.
-        tolerance = 0.05 if self.data.n > rules.MOST_FOR_RESTARTS else TOLERANCE
+        # Otherwise steps are dear, and 0.05 nats are a third of a standard error.
+        tolerance = TOLERANCE if self._is_small(structure) else 0.05
         if structure.learned:  # its weights can creep on, with no gain in prediction
             tolerance = max(tolerance, self.data.n / 2000)
         effort = Effort(self.choices.max_iter, True, tolerance, floor)
@@ -85,7 +89,7 @@ class Search:
         best = self._try(usual, {})
         for other in others:
             # Several starts of a small problem are worth more than a warm one.
-            start = best.values if self.data.n > rules.MOST_FOR_RESTARTS else {}
+            start = {} if self._is_small(other) else best.values
             best = self._challenge(best, other, start, 0.01)
         return best
 

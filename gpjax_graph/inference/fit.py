@@ -15,6 +15,7 @@ from gpjax_graph.inference.parameters import Model, Parameters
 from gpjax_graph.inference.posterior import GraphPosterior
 from gpjax_graph.inference.prior import checked_posterior, condition
 from gpjax_graph.inference.result import FitResult, estimates
+from gpjax_graph.inference.terms import core_of
 from gpjax_graph.kernels.family import with_smoothness
 from gpjax_graph.linalg import dense
 from gpjax_graph.resources import require_memory
@@ -62,7 +63,8 @@ def fit_with(
             "Freeze some, or use gpx.fit.",
         )
         scales = starts.scales_of(model, x, y)
-        restart = effort.restart and len(x) <= rules.MOST_FOR_RESTARTS
+        size = core_of(model.prior.kernel)[0].num_vertex if plan.smoothness else 0
+        restart = effort.restart and rules.affords_restarts(len(x), size)
         (own, box), *others = (
             starts.start_and_box(
                 parameters, model, 1.0 * x, scales, guess, plan.smoothness
