@@ -58,7 +58,8 @@ class Search:
     ) -> Fitted:
         # Otherwise steps are dear, and 0.05 nats are a third of a standard error.
         tolerance = TOLERANCE if self._is_small(structure) else 0.05
-        if structure.learned:  # its weights can creep on, with no gain in prediction
+        if structure.learned or structure.nonlinear:
+            # These only predict, and can creep on for long without predicting better.
             tolerance = max(tolerance, self.data.n / 2000)
         effort = Effort(self.choices.max_iter, True, tolerance, floor)
         laplacian = self.laplacian_of(structure)
