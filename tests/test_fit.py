@@ -1,6 +1,7 @@
 """gpjax_graph.fit against a dense evidence that SciPy maximises."""
 
 import _thread
+import signal
 
 import equinox as eqx
 import gpjax as gpx
@@ -216,7 +217,10 @@ def test_without_64_bit_mode_the_model_stays_single():
     assert_close(result.evidence, expected, 1e-3)
 
 
-def test_an_interrupt_stays_an_interrupt(monkeypatch):
+def test_an_interrupt_stays_an_interrupt(monkeypatch, request):
+    # A background job inherits an ignored SIGINT.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     solve = Problem.solve
     monkeypatch.setattr(
         Problem, "solve", lambda p: _thread.interrupt_main() or solve(p)
