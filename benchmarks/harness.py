@@ -16,6 +16,7 @@ WORK = HERE / ".work"
 INTERPRETERS = {
     "geometric": "GEOMETRIC_KERNELS_PYTHON",
     "fast_graph_gp": "TORCH_PYTHON",
+    "botorch": "TORCH_PYTHON",
     "torch": "TORCH_PYTHON",
 }
 

@@ -13,6 +13,7 @@ from time import perf_counter
 import count_programs
 import numpy as np
 import scipy.sparse as sp
+import series_programs
 
 
 def adjacency(task):
@@ -338,6 +339,13 @@ def aggregation(side, task, values, dtype):
     graph, x = our_graph(task), jax.device_put(x).block_until_ready()
     aggregate = MeanNeighbours() if values == "edges" else aggregate_features
     return first_and_repeated(lambda: aggregate(x, graph).block_until_ready())
+
+
+def fill_gaps(side, task, name, mask):
+    gaps = series_programs.series_tasks.gaps(name, mask)
+    if side == "botorch":
+        return series_programs.botorch(adjacency(task), gaps)
+    return series_programs.forecaster(our_graph(task), gaps)
 
 
 def peak_gigabytes():

@@ -109,6 +109,12 @@ class Laplacian:
         """Relative to the norm, how far rounding can move an eigenvalue."""
         return self.resolution + 32 * EPSILON
 
+    @functools.cached_property
+    def ignores_constants(self) -> bool:
+        """Whether L 1 = 0, as for the unnormalised Laplacian."""
+        sums = self.matrix @ np.ones(self.size)
+        return bool(np.abs(sums).max() <= 32 * EPSILON * self.upper_bound)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Laplacian) and self._key == other._key
 

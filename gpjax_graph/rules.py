@@ -73,6 +73,16 @@ def eigen_method(size: int, pairs: int, rows: int, even: bool, distinct: bool) -
     return min(cost, key=cost.__getitem__)
 
 
+def uses_kalman(rows: int, times: int, vertices: int, states: int, size: float) -> bool:
+    """Whether a filter of ``size`` bytes is better than the Gram matrix."""
+    gram = 64.0 * rows**2
+    if max(size, gram) > memory_budget():
+        return size < gram
+    # The second terms stand for passes over a matrix, which are slow per number.
+    filtering = times * states**2 * (6 * vertices + 100 + 14 * vertices**2 / states)
+    return filtering < rows**3 + 1000 * rows**2
+
+
 def whole_smoothnesses(laplacian: Laplacian, observations: int) -> list[int]:
     """What the estimators try with the precision solver; none, to fit it freely."""
     if laplacian.size <= ALWAYS_EIGEN or laplacian.size * observations <= _MOST_MAPPED:

@@ -141,6 +141,17 @@ def eigen_basis(laplacian: Laplacian, count: int | None = None) -> EigenBasis:
     return laplacian.derived(_eigen_basis, count)
 
 
+def levelled_basis(laplacian: Laplacian) -> EigenBasis:
+    """Reflected within the null space to start with the constant, if it is there."""
+    basis = eigen_basis(laplacian)
+    if not (laplacian.ignores_constants and laplacian.components.any()):
+        return basis
+    normal = basis.vectors.sum(axis=0) / laplacian.size**0.5
+    normal[0] += np.copysign(1, normal[0])
+    mirrored = np.outer(basis.vectors @ normal, normal / abs(normal[0]))
+    return EigenBasis(basis.values, basis.vectors - mirrored)
+
+
 def is_decomposed(laplacian: Laplacian) -> bool:
     return (_eigen_basis, None) in laplacian.cache
 

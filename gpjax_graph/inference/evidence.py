@@ -106,8 +106,8 @@ def rebuilder(tree: T) -> Callable[[Sequence[Array]], T]:
     return rebuild
 
 
-def traced_evidence(problem: Problem) -> Scalar:
-    """On a CPU, the value and gradient are one call to the host.
+def traced_evidence(problem: Problem, hosted: bool) -> Scalar:
+    """If ``hosted``, on a CPU, the value and gradient are one call to the host.
 
     That leaves XLA almost nothing to compile. Higher derivatives trace the same code.
     """
@@ -124,7 +124,7 @@ def traced_evidence(problem: Problem) -> Scalar:
         return [solved.evidence(), *(slopes[k] for k in moving if gradient)]
 
     def on_host(gradient: bool, *values: Array) -> list[Array]:
-        if not dense.on_cpu():
+        if not (hosted and dense.on_cpu()):
             return evaluate(gradient, *values)
         wanted = shapes if gradient else shapes[:1]
 

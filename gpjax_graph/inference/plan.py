@@ -11,6 +11,7 @@ from gpjax.kernels import AbstractKernel
 from gpjax_graph import rules
 from gpjax_graph.bases.base import span_of
 from gpjax_graph.checks import is_traced, require_x64
+from gpjax_graph.inference import separable
 from gpjax_graph.inference.terms import Terms, is_graph_kernel, parts_of, split
 from gpjax_graph.kernels import GraphKernel, LearnedKernel
 from gpjax_graph.kernels.parameters import frozen_whole_value, scalar
@@ -20,6 +21,7 @@ from gpjax_graph.latent.gram import BasisGram, GramField
 from gpjax_graph.latent.linear import Linear
 from gpjax_graph.latent.precision import precision_field
 from gpjax_graph.latent.scaled import Scaled, ScaledGram
+from gpjax_graph.latent.series.field import Series, series_field
 from gpjax_graph.latent.white import White, first_equal
 from gpjax_graph.resources import require_memory
 from gpjax_graph.typing import Array
@@ -33,6 +35,12 @@ class Plan(NamedTuple):
     smoothness: int = 0  # for the precision solver
     even: bool = False  # whether all rows share their noise and scale
     brief: bool = False  # whether too few fields follow to repay stored Gram blocks
+    columns: tuple[int, int] = (0, 1)  # of the vertex and the time, in a series
+
+    @property
+    def hosted(self) -> bool:
+        """Whether its factor runs on NumPy alone, as a host callback must."""
+        return self.solver not in separable.SOLVERS
 
     def field(
         self, kernel: AbstractKernel, x: Array, near: Field | None = None
@@ -40,7 +48,9 @@ class Plan(NamedTuple):
         """``near`` is a field on the same rows, whose unchanged parts are reused."""
         parts, source, known = parts_of(kernel), Source(kernel, x), _parts_within(near)
         core = [Source(parts[k], x) for k in self.terms.core]
-        if self.solver != "dense":
+        if self.solver in separable.SOLVERS:
+            field = self._series(source, known)
+        elif self.solver != "dense":
             field = self._graph_field(core[0])
         else:
             terms = tuple(self._gram_term(term, len(parts) > 1, known) for term in core)
@@ -56,6 +66,12 @@ class Plan(NamedTuple):
                 source, field, self.terms.columns, x, self.terms.variances(kernel)
             )
         return field
+
+    def _series(self, source: Source, known: list[Field]) -> Field:
+        core = Source(separable.core_kernel(source.kernel, self.terms), source.x)
+        basis = separable.basis_of(core.kernel) if self.solver == "kronecker" else None
+        near = next((field for field in known if type(field) is Series), None)
+        return series_field(core, self.columns, basis, near)
 
     def _graph_field(self, source: Source) -> Field:
         field: Field
@@ -117,6 +133,13 @@ def choose(prior: gpx.Prior, x: Array, one_noise: bool) -> Plan:
     core = [parts_of(prior.kernel)[k] for k in terms.core]
     if smoothness := precision_smoothness(prior, core):
         return Plan("precision", terms, smoothness)
+    remedy = ""
+    if series := separable.recognise(prior.kernel, terms, x.shape[1]):
+        solver, remedy = separable.series_solver(series, x, one_noise)
+        if solver:
+            return Plan(solver, series.terms, columns=series.columns)
+    elif obstacle := precision_obstacle(core):
+        remedy = f"The precision solver would do, but needs {obstacle}. "
     if len(core) > 1 or not is_graph_kernel(kernel := core[0]):
         plan = Plan("dense", terms)
     elif kernel.domain.uses_resolvents(rows):
@@ -130,10 +153,6 @@ def choose(prior: gpx.Prior, x: Array, one_noise: bool) -> Plan:
         sizes = kernel.num_vertex, kernel.domain.rank(), rows
         plan = Plan(rules.eigen_method(*sizes, even, distinct), terms, even=even)
     if plan.solver in ("dense", "resolvent", "spectral-gram"):
-        obstacle = precision_obstacle(core)
-        remedy = f"The precision solver would do, but needs {obstacle}. " * bool(
-            obstacle
-        )
         require_memory(
             (40.0 + 24 * len(core) * (plan.solver == "dense")) * rows**2,
             f"The Gram matrix of {rows:,} observations",

@@ -190,14 +190,16 @@ class GraphPosterior(Posterior):
             return evidence.log_density(
                 *field.logdet_and_misfit(noise, y, level), y.shape
             )
-        return evidence.traced_evidence(problem)
+        return evidence.traced_evidence(problem, self.plan.hosted)
 
     def _approximate_evidence(self) -> Float[Array, ""]:
         if not is_traced((last := self.sweep).sites):
             return dense.exported(last.evidence())
         (field, mean, y), pair = self._parts, (last.cavity, last.sites)
         cavity, sites = held_still(pair, self, 1)
-        value = evidence.traced_evidence(problem_of(field, mean, sites))
+        value = evidence.traced_evidence(
+            problem_of(field, mean, sites), self.plan.hosted
+        )
         value += rule_for(self.likelihood, y).refine(cavity, sites)[1].sum()
         return jnp.where(last.changes.max() <= TOLERANCE, value, jnp.nan)
 

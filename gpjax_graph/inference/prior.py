@@ -16,6 +16,7 @@ from gpjax_graph.checks import check_count, check_option, is_traced
 from gpjax_graph.inference import plan
 from gpjax_graph.inference.noise import without_plateau
 from gpjax_graph.inference.posterior import GraphPosterior, as_samples
+from gpjax_graph.inference.separable import recognise
 from gpjax_graph.inference.sites import check_outcomes
 from gpjax_graph.inference.terms import core_of, is_graph_kernel, split
 from gpjax_graph.kernels.base import AbstractGraphKernel, graph_kernels_in
@@ -81,6 +82,8 @@ class GraphPrior(gpx.Prior):
         def prepared(nowhere: Host) -> Draws:
             shape = 2**62, nowhere.shape[-1]
             chosen = plan.Plan(solver, split(self.kernel, shape), smoothness)
+            if series := recognise(self.kernel, chosen.terms, shape[1]):
+                chosen = plan.Plan("kalman", series.terms, columns=series.columns)
             return chosen.field(self.kernel, nowhere).draws(key, count)
 
         def draws(x: Array) -> Array:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
-from gpjax.kernels import AbstractKernel, Linear, ProductKernel
+from gpjax.kernels import AbstractKernel, Linear, Periodic, ProductKernel
 from gpjax.kernels.base import Constant
 from gpjax.likelihoods import Gaussian
 from jaxtyping import Float
@@ -55,7 +56,10 @@ def _kernel_ranges(
         share = power / len(parts)
         if isinstance(kernel, ProductKernel):
             share = 1.0 if k else power
-        yield from _kernel_ranges(part, f"{path}.kernels[{k}]", x, share, guess, sparse)
+        # Terms that are alike would stay so from one start; each is shorter instead.
+        twins = list(map(jax.tree.structure, parts[:k])).count(jax.tree.structure(part))
+        own = guess._replace(reach=guess.reach / 10**twins)
+        yield from _kernel_ranges(part, f"{path}.kernels[{k}]", x, share, own, sparse)
     if hasattr(kernel, "base_kernel"):
         inner = kernel.base_kernel, f"{path}.base_kernel"
         yield from _kernel_ranges(*inner, x, power, guess, sparse)
@@ -69,7 +73,9 @@ def _kernel_ranges(
         power /= float(np.mean(dense.squares(columns))) or 1.0
     for name in "variance", "constant":
         yield f"{path}.{name}", Range(power, 1e-12 * power, 1e40 * power)
-    if not isinstance(kernel, AbstractGraphKernel):
+    if isinstance(kernel, Periodic):  # its lengthscale is in units of the period
+        yield f"{path}.lengthscale", Range(guess.reach**0.5, 0.02, 1e4)
+    elif not isinstance(kernel, AbstractGraphKernel):
         spread = columns.std(axis=0) + (np.ptp(columns, axis=0) == 0)
         if np.size(dense.plain(getattr(kernel, "lengthscale", 1.0))) == 1:
             spread = np.linalg.norm(spread, keepdims=True)

@@ -10,32 +10,20 @@ from typing import Self
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int, Num
-from scipy.special import ndtri
 
 from gpjax_graph.latent.base import Factor, Field, Solution
-from gpjax_graph.linalg import dense, host
+from gpjax_graph.linalg import dense, hashing, host
 from gpjax_graph.typing import Array, Draws, Given, Host, Key
-
-
-def _mixed(bits: Host) -> Host:
-    """SplitMix64's finaliser (Steele, Lea and Flood, 2014), which is one to one."""
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
-    return bits ^ bits >> np.uint64(31)
-
-
-def _keys(rows: Num[Host, "n d"]) -> Host:
-    keys = np.zeros(len(rows), np.uint64)
-    for column in rows.T:
-        keys = _mixed(keys ^ (column + 0.0).astype(float).view(np.uint64))
-    return keys
 
 
 def first_equal(rows: Num[Array, "k d"], among: Num[Array, "n d"]) -> Int[Array, " k"]:
     """For each row, the first that equals it in ``among``; n if none does."""
 
     def find(rows: Host, among: Host) -> list[Host]:
-        (known, first), keys = np.unique(_keys(among), return_index=True), _keys(rows)
+        (known, first), keys = (
+            np.unique(hashing.keys(among), return_index=True),
+            hashing.keys(rows),
+        )
         at = np.searchsorted(known[:-1], keys)
         return [np.where(known[at] == keys, first[at], len(among))]
 
@@ -66,11 +54,10 @@ class White(Field):
 
     def draws(self, key: Key, count: int) -> Draws:
         inner = self.inner.draws(key, count)
-        seeds = host.white_noise(key, 3 + self.stream, (count, 1))
+        seeds = host.white_noise(key, 3 + self.stream, (count,))
 
         def effects(rows: Host, seeds: Host) -> list[Host]:
-            bits = _mixed(_keys(rows)[:, None] ^ _keys(seeds))
-            return [ndtri(((bits >> np.uint64(12)) + 0.5) / 2**52)]
+            return [hashing.normals(rows, seeds)]
 
         def draws(x: Array) -> Array:
             rows = dense.constant(x[:, list(self.columns)])

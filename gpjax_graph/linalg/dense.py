@@ -245,7 +245,7 @@ def spread(rows: Float[Array, "n m"], joint: bool) -> Array:
     return mirrored(outer(rows)) if joint else squares(rows)
 
 
-def root_of(weights: Float[Array, " m"]) -> Float[Array, " m"]:
+def root_of(weights: Float[Array, "*m"]) -> Float[Array, "*m"]:
     """A square root whose derivative stays finite where a weight underflows."""
     xp = namespace(weights)
     positive = weights > xp.finfo(weights.dtype).tiny ** 0.5
