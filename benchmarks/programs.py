@@ -1,7 +1,8 @@
 """The measured programs. Each imports only what its side's environment has.
 
 Sides: ``ours`` (GraphPrior), ``dropin`` (our kernel in gpx.Prior), ``gpjax``,
-``geometric`` (GeometricKernels), ``fast_graph_gp``, ``torch``, ``scipy`` and ``tmb``.
+``geometric`` (GeometricKernels), ``fast_graph_gp``, ``torch``, ``botorch``,
+``scipy`` and ``tmb``.
 Clocks start after the imports and include compilation unless a program says so.
 """
 
@@ -346,6 +347,14 @@ def fill_gaps(side, task, name, mask):
     if side == "botorch":
         return series_programs.botorch(adjacency(task), gaps)
     return series_programs.forecaster(our_graph(task), gaps)
+
+
+def series_evidence(side, task):
+    return series_programs.evidence(side, our_graph(task))
+
+
+def long_series(side, task, steps, missing):
+    return series_programs.long_series(our_graph(task), steps, missing)
 
 
 def peak_gigabytes():

@@ -5,7 +5,7 @@ from time import perf_counter
 import numpy as np
 
 
-def botorch(adjacency, gaps, steps=30):
+def botorch(adjacency, gaps, steps=10):
     """Graph Matérn × Matérn-½ in 32 bits, by Adam and conjugate gradients."""
     import gpytorch
     import torch
@@ -63,3 +63,48 @@ def forecaster(graph, gaps):
     gp = GraphGPForecaster(graph).fit(table[gaps.training])
     filled = gp.impute(None if gaps.training.all() else table).to_numpy()
     return {"seconds": perf_counter() - start, "error": gaps.error(filled)}
+
+
+def evidence(side, graph):
+    """On chickenpox with a fifth missing, compiled; the first call and later ones."""
+    import equinox as eqx
+    import gpjax as gpx
+    import jax
+
+    import gpjax_graph
+
+    jax.config.update("jax_enable_x64", True)
+    table = np.log1p(series_tasks.weekly_counts("chickenpox")[0])
+    week, vertex = np.nonzero(np.random.default_rng(0).random(table.shape) > 0.2)
+    data = gpx.Dataset(1.0 * np.c_[vertex, week], table[week, vertex, None])
+    kernel = gpjax_graph.GraphKernel(graph, [0]) * gpx.kernels.Matern32([1], 5.0)
+    prior = gpjax_graph.GraphPrior if side == "ours" else gpx.Prior
+    model = prior(kernel, gpx.mean_functions.Constant(3.0)) * gpx.likelihoods.Gaussian()
+    step = eqx.filter_jit(
+        eqx.filter_value_and_grad(lambda x: gpx.objectives.conjugate_mll(x, data))
+    )
+    times = []
+    for _ in range(11 if side == "ours" else 2):
+        start = perf_counter()
+        value = jax.block_until_ready(step(model))[0]
+        times.append(perf_counter() - start)
+    return {"first": times[0], "seconds": np.median(times[1:]), "value": float(value)}
+
+
+def long_series(graph, steps, missing):
+    """Fit, impute and forecast with deviations, on smoothed noise plus noise."""
+    from scipy.signal import lfilter
+
+    from gpjax_graph.estimators import GraphGPForecaster
+
+    rng, shape = np.random.default_rng(0), (steps, graph.num_vertices)
+    table = lfilter([0.3], [1, -0.95], rng.standard_normal(shape), axis=0)
+    for _ in range(4):
+        table -= 0.5 * table @ graph.laplacian(normalised=True)
+    table += rng.standard_normal(shape[1]) + 0.2 * rng.standard_normal(shape)
+    table[rng.random(shape) < missing] = np.nan
+    start = perf_counter()
+    gp = GraphGPForecaster(graph).fit(table)
+    step = (perf_counter() - start) / gp.n_iter_
+    gp.impute(return_std=True), gp.forecast(10, return_std=True)
+    return {"seconds": perf_counter() - start, "step": step}

@@ -1,29 +1,34 @@
-"""A wave that travels round a ring road: a graph kernel times a kernel in time."""
+"""Traffic on a ring road: fill the gaps in a week of readings, and forecast a day."""
 
-import gpjax as gpx
-import jax
 import networkx as nx
 import numpy as np
-from gpjax.parameters import val
+import pandas as pd
 
-from gpjax_graph import GraphKernel, GraphPrior, fit
+from gpjax_graph.estimators import GraphGPForecaster
+from gpjax_graph.plotting import plot_series
 
-jax.config.update("jax_enable_x64", True)
 rng = np.random.default_rng(0)
-sensor, hour = np.mgrid[:24, :30].reshape(2, -1)
-x = np.column_stack([sensor, hour]).astype(float)
-flow = np.sin(2 * np.pi * (sensor / 24 - hour / 20))
-train, test = np.split(rng.permutation(len(x)), [150])
-data = gpx.Dataset(x[train], (flow[train] + 0.2 * rng.standard_normal(150))[:, None])
+road = nx.cycle_graph([f"junction {k}" for k in range(1, 13)])
+hours = pd.date_range("2026-03-23", periods=8 * 24, freq="h", tz="Europe/London")
+hour, place = np.arange(len(hours))[:, None], np.linspace(0, 2 * np.pi, 12, False)
+rush = np.exp(2 * np.cos(2 * np.pi * (hour - 17) / 24) - 2)
+wave = np.sin(place - hour / 9)
+flow = 300 + 500 * rush * (1 + 0.4 * np.cos(place)) + 50 * wave
+flow = pd.DataFrame(flow + rng.normal(0, 20, flow.shape), hours, list(road))
 
-space = GraphKernel(nx.cycle_graph(24), active_dims=[0])
-time = gpx.kernels.RBF(active_dims=[1])
-prior = GraphPrior(space * time, gpx.mean_functions.Zero())
-result = fit(prior * gpx.likelihoods.Gaussian(), data)
-space, time = result.model.prior.kernel.kernels
-errors = result.posterior(x[test], covariance="diagonal").mean - flow[test]
-print(
-    f"lengthscales: {val(space.lengthscale):.1f} edges, "
-    f"{val(time.lengthscale):.1f} hours"
-)
-print(f"held-out RMSE {np.sqrt(np.mean(errors**2)):.3f}, with noise of 0.2")
+week = flow[:-24].mask(rng.random((7 * 24, 12)) < 0.2)
+week.loc["2026-03-25":"2026-03-26", "junction 4"] = np.nan  # a sensor fails
+
+gp = GraphGPForecaster(road, period="1D").fit(week)
+filled, tomorrow = gp.impute(), gp.forecast(24)
+
+
+def error(table, cells):
+    return np.nanmean((table - flow).abs().where(cells))
+
+
+gaps, lines = week.isna(), week.interpolate(limit_direction="both")
+print(gp.summary())
+print(f"gaps: off by {error(filled, gaps):.0f}; lines by {error(lines, gaps):.0f}")
+print(f"tomorrow: off by {error(tomorrow, flow.notna()):.0f}, with noise of 20")
+plot_series(gp, "junction 4", steps=24).figure.savefig("graph_and_time.png", dpi=120)

@@ -83,6 +83,16 @@ def uses_kalman(rows: int, times: int, vertices: int, states: int, size: float) 
     return filtering < rows**3 + 1000 * rows**2
 
 
+def affords_own_seasons(times: int, vertices: int, depth: int, complete: bool) -> bool:
+    """Whether the forecaster can give each vertex this many states."""
+    return times * vertices * (depth if complete else depth * vertices) ** 2 <= 1.5e9
+
+
+def is_dear_series(times: int, vertices: int) -> bool:
+    """Whether the forecaster starts on part of a table with gaps."""
+    return times >= 256 and times * vertices**3 > 5e8
+
+
 def whole_smoothnesses(laplacian: Laplacian, observations: int) -> list[int]:
     """What the estimators try with the precision solver; none, to fit it freely."""
     if laplacian.size <= ALWAYS_EIGEN or laplacian.size * observations <= _MOST_MAPPED:

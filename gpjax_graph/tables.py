@@ -102,7 +102,7 @@ def named_square(table: Table, relabelled: bool) -> tuple[Host, Host]:
     # An axis that merely counts may have no names at all, and follow the other.
     if len(columns) == len(values):
         if unnamed or rows is None:
-            readings.append((values, _header(columns)))
+            readings.append((values, header(columns)))
         elif (
             counts_rows(columns)
             or counts_rows(columns, 1)
@@ -135,7 +135,7 @@ def _by_name(values: Host, rows: Host, columns: Host) -> list[tuple[Host, Host]]
     return []
 
 
-def _header(names: Host) -> Host:
+def header(names: Host) -> Host:
     """A file's header is text, but its ids are numbers wherever else they appear."""
     if all(isinstance(x, str) and x.isdecimal() and str(int(x)) == x for x in names):
         return np.array([int(name) for name in names], object)

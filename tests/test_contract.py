@@ -26,7 +26,7 @@ GRAPH, RNG, JITTER = random_graph(60), np.random.default_rng(0), 1e-6
 SHUFFLED, REPEATS = RNG.permutation(60), RNG.integers(57, size=40)
 VALUES, VECTORS = np.linalg.eigh(GRAPH.laplacian().toarray())
 VALUES[:3] = 0
-# Lengthscale, variance, smoothness, noise, mean, and the variance of any other term.
+# Lengthscale, variance, smoothness, noise, mean, and any other term's scale.
 POINT = np.array([2.0, 1.5, 1.7, 0.4, 0.3, 0.6])
 POINTS = np.stack([POINT, POINT * [30, 2, 1.5, 0.5, -1, 0.3]])
 
@@ -39,6 +39,7 @@ class Case(NamedTuple):
     uneven: bool = False  # noise that differs by row
     others: tuple = ()  # further terms of a sum
     atol: float = 1e-8
+    timed: bool = False  # whether the graph kernel is multiplied by one in time
 
 
 VERTEX, TRUNCATED = ("normalise", "vertex"), ("num_eigenpairs", 10)
@@ -58,6 +59,8 @@ CASES = {
     "complement with all terms": Case(
         "spectral-complement", SHUFFLED[:54], others=("constant", "white", "linear")
     ),
+    "kalman": Case("kalman", REPEATS % 4, (VERTEX,), uneven=True, timed=True),
+    "kronecker": Case("kronecker", np.tile(SHUFFLED, 2), timed=True),
 }
 each_case = pytest.mark.parametrize("name", CASES)
 
@@ -72,7 +75,10 @@ TEST = inputs(np.array([59, 3, 3, 58, 20, 41]))
 
 def data_of(case):
     noise = np.random.default_rng(1).standard_normal((len(case.seen), 2))
-    return gpx.Dataset(inputs(case.seen), np.sin(case.seen[:, None] / 7) + 0.5 * noise)
+    x = inputs(case.seen)
+    if case.timed:
+        x[:, 2] = np.arange(len(x)) // (60 if case.solver == "kronecker" else 3) / 7
+    return gpx.Dataset(x, np.sin(case.seen[:, None] / 7) + 0.5 * noise)
 
 
 def stddev_of(case, p):
@@ -100,6 +106,8 @@ def other_matrix(name, variance, x):
 def model_at(case, p):
     nu = Fixed(case.whole) if case.whole else p[2]
     kernel = GraphKernel(GRAPH, [0], p[0], p[1], nu, **dict(case.kernel))
+    if case.timed:
+        kernel *= gpx.kernels.Matern12([2], p[5])
     for name in case.others:
         kernel += other_kernel(name, p[5])
     solver = "precision" if case.whole else "auto"
@@ -116,6 +124,8 @@ def prior_covariance(case, p, x):
     scale = jnp.broadcast_to(scale, 60) ** -0.5
     vertices = x[:, 0].astype(int)
     matrix = (p[1] * scale[:, None] * matrix * scale)[np.ix_(vertices, vertices)]
+    if case.timed:
+        matrix *= jnp.exp(-np.abs(x[:, 2, None] - x[:, 2]) / p[5])
     return matrix + sum(other_matrix(name, p[5], x) for name in case.others)
 
 

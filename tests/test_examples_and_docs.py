@@ -37,7 +37,7 @@ CLAIMS = {
         (r"Coefficient (\S*)", 0.15, 0.25),
         (r"(\d*)% rightly", 90, 100),
     ],
-    "graph_and_time": [(r"RMSE (\S*),", 0, 0.1)],
+    "graph_and_time": [(r"gaps: off by (\d*)", 0, 25), (r"tomorrow\D*(\d*)", 0, 60)],
     "large_network": [
         (r"lengthscale +(\S*)", 52, 68),
         (r"obs_stddev +(\S*)", 0.09, 0.11),

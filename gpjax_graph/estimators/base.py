@@ -21,7 +21,7 @@ from gpjax_graph.estimators.features import (
     covariate_columns,
     feature_groups,
 )
-from gpjax_graph.estimators.fitting import COUNTS, Design, build_model
+from gpjax_graph.estimators.fitting import COUNTS, Design, build_model, in_units
 from gpjax_graph.estimators.migrations import upgraded
 from gpjax_graph.estimators.search import Choices, Search
 from gpjax_graph.graph import Graph, GraphLike
@@ -261,15 +261,7 @@ class GraphGP(Estimator):
         return (to_units @ mean).T, np.sqrt(np.diag(to_units @ spread @ to_units.T))
 
     def _summary(self, scale: float, coefficients: dict[str, Estimate]) -> Summary:
-        fitted, rows = self._fitted, {}
-        known = fitted.estimates or {
-            k: Estimate(v, np.nan, np.nan) for k, v in fitted.values.items()
-        }
-        for name, (value, low, high, limit, _) in known.items():
-            if name != "constant" and not name.startswith("weights"):
-                unit = scale ** (2 * name.endswith("variance") + (name == "noise"))
-                unit *= self._noise_unit() if name == "noise" else 1
-                rows[name] = Estimate(unit * value, unit * low, unit * high, limit)
+        fitted, rows = self._fitted, in_units(self._fitted, scale, self._noise_unit())
         kernel = "Learned" if fitted.structure.learned else "Matérn"
         fixed = f", smoothness {self.smoothness_:g}" * bool(fitted.structure.smoothness)
         head = (

@@ -3,6 +3,7 @@
 Plain numbers unpickle the same with 64-bit mode on or off, and on any GPJax.
 """
 
+import re
 from typing import Literal, NamedTuple
 
 import equinox as eqx
@@ -17,6 +18,7 @@ from gpjax_graph.inference import GraphPrior
 from gpjax_graph.inference.fit import fit_with
 from gpjax_graph.inference.newton import Effort
 from gpjax_graph.inference.parameters import Model
+from gpjax_graph.inference.posterior import GraphPosterior
 from gpjax_graph.inference.result import Estimate
 from gpjax_graph.kernels import GraphKernel, LearnedKernel
 from gpjax_graph.laplacian import Laplacian
@@ -62,6 +64,13 @@ class Design(NamedTuple):
     amounts: Float[Host, " n"] | None = None  # weights, exposures or trials
 
 
+def variance_of(start: float, design: Design) -> Parameter:
+    if design.likelihood not in COUNTS:
+        return start
+    # Separated classes would send it to infinity.
+    return SigmoidBounded(min(start, 100 - 1e-9), low=0.0, high=100.0)
+
+
 def build_model(
     laplacian: Laplacian, design: Design, structure: Structure, values: Values
 ) -> tuple[Model, list[str]]:
@@ -71,10 +80,7 @@ def build_model(
         return values.get(name, 1.0)
 
     def variance(name: str) -> Parameter:
-        if not counts:
-            return get(name)
-        # Separated classes would send it to infinity.
-        return SigmoidBounded(min(get(name), 100 - 1e-9), low=0.0, high=100.0)
+        return variance_of(get(name), design)
 
     counts, nu = design.likelihood in COUNTS, structure.smoothness
     size, normalise = variance("variance"), structure.normalise
@@ -109,10 +115,10 @@ def build_model(
         gpx.kernels.SumKernel(list(terms.values())) if len(terms) > 1 else terms[""]
     )
     prior = GraphPrior(kernel, mean, 1e-9, structure.solver)
-    return _with_likelihood(prior, design, values), list(terms)
+    return with_likelihood(prior, design, values), list(terms)
 
 
-def _with_likelihood(prior: GraphPrior, design: Design, values: Values) -> Model:
+def with_likelihood(prior: GraphPrior, design: Design, values: Values) -> Model:
     likelihoods, noise = gpx.likelihoods, values.get("noise", 0.3)
     match design.likelihood:
         case "poisson":
@@ -131,15 +137,16 @@ def _with_likelihood(prior: GraphPrior, design: Design, values: Values) -> Model
     return prior * WeightedGaussian(noise, design.amounts)
 
 
-def optimise(
-    laplacian: Laplacian,
+def optimised(
+    model: Model,
+    terms: list[str],
     design: Design,
     structure: Structure,
     start: Values,
     data: gpx.Dataset,
     effort: Effort,
-) -> Fitted:
-    model, terms = build_model(laplacian, design, structure, start)
+) -> tuple[Fitted, GraphPosterior]:
+    """``model`` was built from ``start``, and ``terms`` names its kernel's parts."""
     if design.likelihood == "gaussian":
         noise = max(start.get("noise", 0.3), 1.2 * design.least_noise)
         bounded = SigmoidBounded(min(noise, 50.0), low=design.least_noise, high=100.0)
@@ -153,13 +160,31 @@ def optimise(
         problem = (
             f"it was still moving after {result.evaluations} steps. Raise max_iter."
         )
-    return Fitted(
-        structure, values, result.evidence, result.evaluations, problem, estimates
-    )
+    found = values, result.evidence, result.evaluations, problem, estimates
+    return Fitted(structure, *found), result.posterior
 
 
 def _renamed(path: str, terms: list[str]) -> str:
     owner, _, name = path.rpartition(".")
-    if "kernels[" in owner:
-        return f"{terms[int(owner.partition('[')[2][:-1])]} {name}".strip()
-    return "noise" if name in ("obs_stddev", "scale") else name
+    if not (places := [int(k) for k in re.findall(r"kernels\[(\d+)]", owner)]):
+        return "noise" if name in ("obs_stddev", "scale") else name
+    name = "time scale" if places[1:] == [1] else name.replace("constant", "variance")
+    return f"{terms[places[0]]} {name}".strip()
+
+
+def in_units(fitted: Fitted, scale: float, noise: float = 1.0) -> dict[str, Estimate]:
+    """The parameters to show, for values that were divided by ``scale``."""
+    rows, known = (
+        {},
+        fitted.estimates
+        or {k: Estimate(v, np.nan, np.nan) for k, v in fitted.values.items()},
+    )
+    for name, (value, low, high, limit, _) in known.items():
+        if name != "constant" and not name.startswith("weights"):
+            unit = (
+                scale * noise
+                if name == "noise"
+                else scale ** (2 * name.endswith("variance"))
+            )
+            rows[name] = Estimate(unit * value, unit * low, unit * high, limit)
+    return rows

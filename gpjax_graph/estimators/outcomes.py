@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import special
 
-from gpjax_graph.estimators.fitting import Likelihood
+from gpjax_graph.estimators.fitting import COUNTS, Likelihood, Values
 from gpjax_graph.linalg import dense
 from gpjax_graph.typing import Host
 
@@ -18,6 +18,18 @@ class Outcome(NamedTuple):
     likelihood: Likelihood
     noise: float = 0.0  # its standard deviation or scale, or the dispersion
     freedom: float = np.inf
+
+    @classmethod
+    def fitted(cls, kind: Likelihood, values: Values) -> "Outcome":
+        if kind in COUNTS:
+            return cls(kind, values.get("dispersion", float(kind == COUNTS[1])))
+        freedom = values.get("degrees_of_freedom", 4.0 if kind == "student" else np.inf)
+        return cls(kind, values["noise"], freedom)
+
+    def crude_level(self, counts: Host, exposure: Host) -> float:
+        """Of one rate for all, on the link's scale; finite even if nothing happened."""
+        total = exposure.sum() + (self.likelihood == "binomial")
+        return float(self.link(np.asarray((counts.sum() + 0.5) / total)))
 
     def link(self, rate: Host) -> Host | np.floating:
         with np.errstate(divide="ignore"):

@@ -127,8 +127,7 @@ class GraphGPRegressor(RegressorMixin, GraphGP):
 
     def _fit_counts(self, rows: Rows, y: Host, exposure: Host) -> None:
         binomial, self.y_mean_, self.y_scale_ = self.likelihood == "binomial", 0.0, 1.0
-        crude = np.asarray((y.sum() + 0.5) / (exposure.sum() + binomial))
-        level = float(Outcome(self.likelihood).link(crude))
+        level = Outcome(self.likelihood).crude_level(y, exposure)
         design = Design({}, likelihood=self.likelihood, level=level, amounts=exposure)
         varies = len(y) > 1 and y.any() and not (binomial and (y == exposure).all())
         self._fit(rows.graph, rows.positions, y[:, None], design, bool(varies))
@@ -179,11 +178,8 @@ class GraphGPRegressor(RegressorMixin, GraphGP):
     @property
     def _outcome(self) -> Outcome:
         check_is_fitted(self)
-        kind, values = self._design.likelihood, self._fitted.values
-        if kind in COUNTS:
-            return Outcome(kind, values.get("dispersion", float(kind == COUNTS[1])))
-        freedom = values.get("degrees_of_freedom", 4.0 if kind == "student" else np.inf)
-        return Outcome(kind, self.noise_std_, freedom)
+        found = Outcome.fitted(self._design.likelihood, self._fitted.values)
+        return found._replace(noise=self.noise_std_) if found.is_continuous else found
 
     def _latent(
         self, vertices: Given[Labelled], joint: bool = False

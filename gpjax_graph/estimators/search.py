@@ -14,7 +14,7 @@ from gpjax_graph.estimators.fitting import (
     Structure,
     Values,
     build_model,
-    optimise,
+    optimised,
 )
 from gpjax_graph.graph import Graph
 from gpjax_graph.inference.newton import TOLERANCE, Effort
@@ -63,7 +63,8 @@ class Search:
             tolerance = max(tolerance, self.data.n / 2000)
         effort = Effort(self.choices.max_iter, True, tolerance, floor)
         laplacian = self.laplacian_of(structure)
-        found = optimise(laplacian, self.design, structure, start, self.data, effort)
+        built = build_model(laplacian, self.design, structure, start)
+        found = optimised(*built, self.design, structure, start, self.data, effort)[0]
         self.evaluations += found.evaluations
         return found
 

@@ -73,7 +73,9 @@ def table(estimates: dict[str, Estimate], heading: str = "parameter") -> str:
 
 def estimates(parameters: Parameters, climb: Climb) -> dict[str, Estimate]:
     unit, values, axes = whitened(climb.information, climb.box.reach)
-    errors = unit * np.sqrt(axes**2 @ (1 / values))
+    # A climb that stopped short is up to √(2 · promise) standard errors from the peak.
+    widening = 1 + 2 * max(climb.promise, 0) / Z**2
+    errors = unit * np.sqrt(widening * axes**2 @ (1 / values))
     found = {}
     for name, block in zip(parameters.names(), parameters.blocks, strict=True):
         for k, estimate in enumerate(_estimates(block, climb, errors[block.at])):

@@ -8,6 +8,7 @@ from gpjax.kernels import AbstractKernel, Periodic, SumKernel, White
 
 from gpjax_graph import rules
 from gpjax_graph.bases import spectrum
+from gpjax_graph.bases.domain import StaticDomain
 from gpjax_graph.bases.eigen import EigenBasis, levelled_basis
 from gpjax_graph.checks import is_traced
 from gpjax_graph.inference.terms import Terms, columns_of, is_graph_kernel, parts_of
@@ -40,14 +41,14 @@ class Separable(NamedTuple):
     def untable(self, complete: bool, one_noise: bool) -> str:
         """What the solver for complete tables needs that this lacks, if anything."""
         kernels = [k for term in self.factors for _, k in term.space.graphs]
-        laplacian = kernels[0].domain.laplacian
+        domains = [k.domain for k in kernels if isinstance(k.domain, StaticDomain)]
+        laplacian = domains[0].laplacian
         lacks = {
             "one reading of every vertex at every time": not complete,
             "one Gaussian noise for all rows": not one_noise,
             "normalise='mean'": any(k.normalise != "mean" for k in kernels),
             "all eigenpairs of one Laplacian": not spectrum.can_decompose(laplacian)
-            or any(k.domain.num_eigenpairs for k in kernels)
-            or any(k.domain.laplacian != laplacian for k in kernels),
+            or any(x.num_eigenpairs or x.laplacian != laplacian for x in domains),
             "the unnormalised Laplacian, beside a term that all vertices share": any(
                 term.space.constant for term in self.factors
             )
@@ -69,7 +70,9 @@ def core_kernel(kernel: AbstractKernel, terms: Terms) -> AbstractKernel:
 
 
 def basis_of(kernel: AbstractKernel) -> EigenBasis:
-    return graph_kernels_in(kernel)[0].domain.laplacian.derived(levelled_basis)
+    domain = graph_kernels_in(kernel)[0].domain
+    assert isinstance(domain, StaticDomain)
+    return domain.laplacian.derived(levelled_basis)
 
 
 def recognise(kernel: AbstractKernel, terms: Terms, width: int) -> Separable | None:

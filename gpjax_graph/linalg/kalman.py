@@ -62,13 +62,13 @@ class Layout(NamedTuple):
         total = sum(x[run[0] : run[-1] + 1] for run in firsts)
         return jnp.broadcast_to(total, (self.rows, x.shape[1]))
 
-    def spread(self, x: Float[Array, "N k"]) -> Float[Array, "D k"]:
-        """Hᵀ x."""
-        origin = np.full(sum(map(math.prod, self.blocks)), self.rows + 1)
-        for run, *_ in self._runs():
-            origin[run] = np.arange(self.rows) if len(run) > 1 else self.rows
-        rows = jnp.vstack([x, x.sum(axis=0), jnp.zeros(x.shape[1])])
-        return jnp.take(rows, origin, axis=0, mode="clip")
+    def spread(self, x: Array, axis: int = 0) -> Array:
+        """Hᵀ x, or along the last axis x H."""
+        parts, total = [], x.sum(axis, keepdims=True)
+        for depth, width in self.blocks:
+            ends = [(0, (depth - 1) * width * (k == axis)) for k in range(2)]
+            parts.append(jnp.pad(x if width > 1 else total, ends))
+        return jnp.concatenate(parts, axis)
 
 
 def padded(steps: int) -> int:
@@ -219,11 +219,11 @@ class Filter(Record):
             adjoint = layout.move_back(bands, halfway)
             pulled = _dot(gain, adjoint)
             inverse = _dot(root.T, root + _dot(_dot(pulled, gain.T), root))
-            in_link = layout.spread(inverse).T - 2 * _dot(root.T, pulled)
+            in_link = layout.spread(inverse, 1) - 2 * _dot(root.T, pulled)
             found = _Visit(c, adjoint, halfway, in_link, inverse.diagonal())
             total, result = visit(total, found, extra)
-            change = layout.spread(in_link)
-            return (adjoint + (change + change.T) / 2, total), result
+            change = layout.spread(in_link) + layout.spread(in_link.T, 1)
+            return (adjoint + change / 2, total), result
 
         def stretch(carry: PyTree, given: PyTree) -> tuple[PyTree, PyTree]:
             checkpoint, steps = given

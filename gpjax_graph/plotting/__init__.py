@@ -14,5 +14,12 @@ if importlib.util.find_spec("matplotlib") is None:
 
 from gpjax_graph.plotting.kernels import plot_correlation, plot_filter
 from gpjax_graph.plotting.maps import plot_prediction, plot_values
+from gpjax_graph.plotting.series import plot_series
 
-__all__ = ["plot_correlation", "plot_filter", "plot_prediction", "plot_values"]
+__all__ = [
+    "plot_correlation",
+    "plot_filter",
+    "plot_prediction",
+    "plot_series",
+    "plot_values",
+]

@@ -73,7 +73,7 @@ class Series(Field):
     parts: Parts
 
     @dense.lazy
-    def terms(self) -> list[Term]:
+    def summands(self) -> list[Term]:
         return _terms(self.source, self.columns[0])
 
     def table(self, values: Float[Array, "n ..."]) -> Float[Array, "T N ..."]:
@@ -151,7 +151,7 @@ class Series(Field):
 
     def towards(self, at: Times, times: Times) -> tuple[Process, ...]:
         """The processes, ready for covariances between these times."""
-        pairs = zip(self.terms, self.parts.processes, strict=True)
+        pairs = zip(self.summands, self.parts.processes, strict=True)
         width = self.source.x.shape[1]
         return tuple(
             processes.gram(term.time, at, times, width) if type(x) is Gram else x
@@ -161,7 +161,9 @@ class Series(Field):
     def query(self, vertices: Vertices, times: Times) -> Parts:
         spaces = self.parts.spaces
         if not self.basis:
-            spaces = tuple(x.space.matrix(vertices, self.vertices) for x in self.terms)
+            spaces = tuple(
+                x.space.matrix(vertices, self.vertices) for x in self.summands
+            )
         return Parts(spaces, self.towards(times, self.parts.times), times)
 
     def between(self, x: Array, y: Array) -> Float[Array, "k m"]:
@@ -170,7 +172,7 @@ class Series(Field):
         )
         total = np.zeros(())
         for term, process in zip(
-            self.terms, self.towards(at[0], times[0]), strict=True
+            self.summands, self.towards(at[0], times[0]), strict=True
         ):
             space = term.space.matrix(rows[0], columns[0])
             space = _spread(space, rows[1], columns[1]) if space.ndim else space
@@ -181,7 +183,7 @@ class Series(Field):
     def variances(self, vertices: Vertices, times: Times) -> Float[Array, "k V"]:
         total = np.zeros(())
         for (space, kernel), process in zip(
-            self.terms, self.parts.processes, strict=True
+            self.summands, self.parts.processes, strict=True
         ):
             if isinstance(process, processes.Markov):
                 own = (process.link() * process.reader()).sum() + np.zeros(len(times))
@@ -193,8 +195,8 @@ class Series(Field):
 
     def draws(self, key: Key, count: int) -> Draws:
         size = graph_kernels_in(self.source.kernel)[0].num_vertex
-        keys, width = jax.random.split(key, len(self.terms)), self.source.x.shape[1]
-        terms = zip(self.terms, self.parts.processes, keys, strict=True)
+        keys, width = jax.random.split(key, len(self.summands)), self.source.x.shape[1]
+        terms = zip(self.summands, self.parts.processes, keys, strict=True)
         parts = [term_draws(*term, count, size, width) for term in terms]
 
         def draws(x: Array) -> Array:

@@ -174,7 +174,9 @@ class Filtered(System):
             in_link, in_moves, diagonal = chain.slopes()
             found.append(lowered(_pull_back(group, self.parts, in_link, in_moves)))
             diagonals.append(diagonal)
-        return jax.tree.map(lambda *x: sum(x), *found), _as_table(diagonals)
+        return jax.tree.map(lambda *x: sum(x[1:], x[0])[...], *found), _as_table(
+            diagonals
+        )
 
     def explained(self, query: Parts) -> Array:
         found = []
