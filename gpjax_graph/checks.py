@@ -1,6 +1,7 @@
 """Checks that work on concrete and on traced values."""
 
 import functools
+import operator
 import warnings
 from collections.abc import Sequence
 from inspect import currentframe
@@ -22,6 +23,12 @@ class OutOfRangeError(ValueError):
 
 def is_traced(*trees: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def same_numbers(a: object, b: object) -> bool:
+    """Whether two concrete pytrees are equal."""
+    (ours, shape), (theirs, other) = map(jax.tree.flatten, (a, b))
+    return bool(operator.eq(shape, other)) and all(map(np.array_equal, ours, theirs))
 
 
 def refuse_if(value: T, bad: Array | np.bool_ | bool, message: str) -> T:

@@ -76,7 +76,12 @@ class Clock(NamedTuple):
             if dates.day.nunique() == 1 and dates.day[0] <= 28:
                 return on("months")[0]
         wall, regular = on("wall") if dates.is_unique else (elapsed, False)
-        if regular and wall.step == 1 and len(dates) > 10 and dates.weekday.max() < 5:
+        if (
+            regular
+            and wall.step == 1
+            and len(dates) > 10
+            and dates.day_of_week.max() < 5
+        ):
             return on("weekdays")[0]
         return wall if regular and (wall.step >= 1 or not even) else elapsed
 

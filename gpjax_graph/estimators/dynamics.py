@@ -28,14 +28,13 @@ from gpjax_graph.inference.parameters import Model
 from gpjax_graph.inference.posterior import GraphPosterior
 from gpjax_graph.kernels import GraphKernel
 from gpjax_graph.laplacian import Laplacian
+from gpjax_graph.latent.series.processes import harmonics_at
 from gpjax_graph.likelihoods import Offset
 from gpjax_graph.typing import Host, Parameter
 
 _SMOOTHNESS = 2.0
-_SHARPEST_SEASON = 0.15  # its lengthscale, which takes 24 harmonics
-# Lengthscales that a season per vertex may go down to, and the states that each takes.
-_OWN_SEASONS = {_SHARPEST_SEASON: 49, 0.6: 13}
-_STRETCHES = 6
+_SHARPEST_SEASON, _BLUNT_SEASON = 0.15, 0.6  # lengthscales: 24 harmonics, and 6
+_STRETCHES = 12
 
 
 class Dynamics(NamedTuple):
@@ -51,12 +50,10 @@ class Dynamics(NamedTuple):
     ) -> "Dynamics":
         times, vertices = int(seen.any(axis=1).sum()), int(seen.any(axis=0).sum())
         complete = gaussian and int(seen.sum()) == times * size
-        affordable = (
-            shortest
-            for shortest, states in _OWN_SEASONS.items()
-            if rules.affords_own_seasons(times, vertices, 3 + states, complete)
-        )
-        own = next(affordable, None) if period else None
+        own = _SHARPEST_SEASON if complete else _BLUNT_SEASON
+        depth = 4 + 2 * harmonics_at(own)
+        if not (period and rules.affords_own_seasons(times, vertices, depth, complete)):
+            return cls("mean" if complete else "vertex", period, None)
         return cls("mean" if complete else "vertex", period, own)
 
     def model(
@@ -115,7 +112,7 @@ class Dynamics(NamedTuple):
             part = gpx.Dataset(data.X[rows], data.y[rows])
             amounts = None if design.amounts is None else design.amounts[rows]
             own = design._replace(amounts=amounts)
-            effort = Effort(most, False, max(tolerance * len(part.y), 1e-3))
+            effort = Effort(most, False, max(tolerance * len(part.y), 0.2))
             model, terms = self.model(laplacian, own, start)
             structure = Structure(self.normalise, _SMOOTHNESS, "auto")
             return optimised(model, terms, own, structure, start, part, effort)
@@ -125,11 +122,11 @@ class Dynamics(NamedTuple):
         vertices = len(np.unique(data.X[:, 0]))
         if self.normalise == "mean" or not rules.is_dear_series(len(times), vertices):
             return climb(start, slice(None), 1e-5)
-        length = max(len(times) // (16 * _STRETCHES), 16)
+        length = max(len(times) // (16 * _STRETCHES), 12)
         # Multiples of the golden ratio fall at all phases of any season.
         places = np.arange(_STRETCHES) * (5**0.5 - 1) / 2 % 1 * (len(times) - length)
         rows = np.isin(step, places.astype(int)[:, None] + np.arange(length))
-        return climb(climb(start, rows, 2e-4)[0].values, slice(None), 1e-3)
+        return climb(climb(start, rows, 2e-4)[0].values, slice(None), 0.02)
 
 
 def _start(laplacian: Laplacian, span: float) -> Values:

@@ -186,5 +186,6 @@ def in_units(fitted: Fitted, scale: float, noise: float = 1.0) -> dict[str, Esti
                 if name == "noise"
                 else scale ** (2 * name.endswith("variance"))
             )
+            limit = limit.partition(":")[0] if name.endswith("time scale") else limit
             rows[name] = Estimate(unit * value, unit * low, unit * high, limit)
     return rows

@@ -1,16 +1,14 @@
 """Reads a model's structure, applies the rules, and builds the chosen field."""
 
-import operator
 from typing import NamedTuple
 
 import gpjax as gpx
-import jax
 import numpy as np
 from gpjax.kernels import AbstractKernel
 
 from gpjax_graph import rules
 from gpjax_graph.bases.base import span_of
-from gpjax_graph.checks import is_traced, require_x64
+from gpjax_graph.checks import is_traced, require_x64, same_numbers
 from gpjax_graph.inference import separable
 from gpjax_graph.inference.terms import Terms, is_graph_kernel, parts_of, split
 from gpjax_graph.kernels import GraphKernel, LearnedKernel
@@ -102,7 +100,7 @@ class Plan(NamedTuple):
 
     def _gram_term(self, source: Source, part: bool, known: list[Field]) -> GramField:
         for field in known:
-            if isinstance(field, GramField) and _same(
+            if isinstance(field, GramField) and same_numbers(
                 field.source.kernel, source.kernel
             ):
                 return field
@@ -113,11 +111,6 @@ class Plan(NamedTuple):
         if kernel.normalise == "mean":
             return gram
         return ScaledGram(source, gram, gram.scales_at(source.x))
-
-
-def _same(a: AbstractKernel, b: AbstractKernel) -> bool:
-    (ours, shape), (theirs, other) = map(jax.tree.flatten, (a, b))
-    return bool(operator.eq(shape, other)) and all(map(np.array_equal, ours, theirs))
 
 
 def _parts_within(field: Field | None) -> list[Field]:

@@ -73,9 +73,8 @@ def table(estimates: dict[str, Estimate], heading: str = "parameter") -> str:
 
 def estimates(parameters: Parameters, climb: Climb) -> dict[str, Estimate]:
     unit, values, axes = whitened(climb.information, climb.box.reach)
-    # A climb that stopped short is up to √(2 · promise) standard errors from the peak.
-    widening = 1 + 2 * max(climb.promise, 0) / Z**2
-    errors = unit * np.sqrt(widening * axes**2 @ (1 / values))
+    errors = unit * np.sqrt(axes**2 @ (1 / values))
+    errors = np.hypot(errors, climb.drift() / Z)  # a climb may stop short of the peak
     found = {}
     for name, block in zip(parameters.names(), parameters.blocks, strict=True):
         for k, estimate in enumerate(_estimates(block, climb, errors[block.at])):
@@ -88,7 +87,12 @@ def _estimates(block: Block, climb: Climb, errors: Float[Host, " k"]) -> list[Es
     at, box = block.at, climb.box
     point, drift = climb.point[at], climb.drift()[at]
     # A coordinate is at a limit if it would go on moving, for next to no gain.
-    moving = np.sign(drift) * (np.abs(drift) > 0.5) * block.log * climb.converged
+    moving = (
+        np.sign(drift)
+        * (np.minimum(np.abs(drift), errors / 2) > 0.5)
+        * block.log
+        * climb.converged
+    )
     stopped = 1.0 * (point >= box.high[at] - 1e-9) - (point <= box.low[at] + 1e-9)
     side = np.where(stopped, stopped, moving)
     below, above = point - Z * errors, point + Z * errors

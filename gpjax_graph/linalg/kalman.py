@@ -10,6 +10,7 @@ Everything has a leading axis of B independent matrices, which share A and the w
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -57,23 +58,30 @@ class Layout(NamedTuple):
         sides = jnp.expand_dims(bands, 2 - axis)
         return sum(self.shifted(side * x, -b, axis) for b, side in enumerate(sides))
 
+    def _alike(self) -> list[tuple[int, int, int]]:
+        """Count, depth and width: equal neighbours are traced and compiled as one."""
+        return [(len(list(same)), *x) for x, same in itertools.groupby(self.blocks)]
+
     def read(self, x: Float[Array, "D k"]) -> Float[Array, "N k"]:
-        firsts = sorted((block[0] for block in self._runs()), key=len)
-        total = sum(x[run[0] : run[-1] + 1] for run in firsts)
-        return jnp.broadcast_to(total, (self.rows, x.shape[1]))
+        total, start = jnp.zeros((self.rows, x.shape[1])), 0
+        for shape in self._alike():
+            part = x[start : (start := start + math.prod(shape))]
+            total += part.reshape(*shape, -1)[:, 0].sum(axis=0)
+        return total
 
     def spread(self, x: Array, axis: int = 0) -> Array:
         """Hᵀ x, or along the last axis x H."""
         parts, total = [], x.sum(axis, keepdims=True)
-        for depth, width in self.blocks:
+        for count, depth, width in self._alike():
             ends = [(0, (depth - 1) * width * (k == axis)) for k in range(2)]
-            parts.append(jnp.pad(x if width > 1 else total, ends))
+            block = jnp.pad(x if width > 1 else total, ends)
+            parts.append(jnp.tile(block, (1, count) if axis else (count, 1)))
         return jnp.concatenate(parts, axis)
 
 
 def padded(steps: int) -> int:
     """A length that splits into stretches, and that similar series compile once for."""
-    unit = 2 ** max(steps.bit_length() - 5, 0)
+    unit = 2 ** max(steps.bit_length() - 4, 0)
     return -(-steps // unit) * unit
 
 

@@ -5,8 +5,10 @@ The state holds all d stages, the output first. Lags are in units of 1 / rate.
 
 import math
 
+import jax
 import numpy as np
 from jaxtyping import Float
+from scipy.linalg import lapack
 from scipy.special import factorial, gammainc
 
 from gpjax_graph.linalg import dense, hashing
@@ -23,6 +25,50 @@ def bands(lags: Float[Array, " k"], depth: int) -> Float[Array, "k depth depth"]
     return (xp.exp(-lags)[:, None] * powers)[..., None] * (
         stage[:, None] + stage < depth
     )
+
+
+@jax.jit
+def _scanned(keep: Array, values: Array) -> Array:
+    def step(total: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
+        return (total := given[0] * total + given[1]), total
+
+    return jax.lax.scan(step, 0 * values[0], (keep, values))[1]
+
+
+def _smoothed(keep: Float[Array, " T"], values: Float[Array, "T m"]) -> Array:
+    """Each row plus ``keep`` times the result before it."""
+    if dense.namespace(keep, values) is not np:
+        return _scanned(keep, values)
+    system = np.stack([np.ones(len(keep)), -np.roll(keep, -1)])
+    return lapack.dtbtrs(system, values, uplo="L", diag="U")[0]
+
+
+def _past(link: Array, at: Array, times: Array, values: Array, counts: Array) -> Array:
+    """For each of ``at``, the part that is due to its first ``counts`` times."""
+    xp, depth = dense.namespace(at, times, counts), len(link)
+    moves, last = bands(xp.diff(times, prepend=times[:1]), depth)[..., 0], counts - 1
+    lags = xp.where(counts > 0, at - dense.take(times, last), 0)
+    weights = bands(lags, depth)[..., 0] * (counts > 0)[:, None]
+    total, later = np.zeros(()), list[Array]()
+    for stage in reversed(range(depth)):
+        fed = (moves[:, b, None] * x for b, x in enumerate(later, 1))
+        state = _smoothed(moves[:, 0], sum(fed, link[stage] * values))
+        total = total + weights[:, stage, None] * dense.take(state, last)
+        if stage:
+            later.insert(0, dense.namespace(state).pad(state[:-1], [(1, 0), (0, 0)]))
+    return total
+
+
+def multiply(
+    link: Float[Array, " depth"],
+    at: Float[Array, " k"],
+    times: Float[Array, " T"],
+    values: Float[Array, "T m"],
+) -> Float[Array, "k m"]:
+    """By the kernel Σ link[b] rᵇ exp(-r) / b!, between ``at`` and sorted times."""
+    passed = dense.namespace(at, times).searchsorted(times, at, side="right")
+    later = _past(link, -at, -times[::-1], values[::-1], len(times) - passed)
+    return _past(link, at, times, values, passed) + later
 
 
 def _transition(lag: float, depth: int) -> Float[Host, "depth depth"]:

@@ -5,16 +5,16 @@ it is turned so that the columns are eigenvectors, which are independent.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
 from gpjax_graph.bases.eigen import EigenBasis
-from gpjax_graph.checks import is_traced, refuse_if
+from gpjax_graph.checks import is_traced, refuse_if, same_numbers
 from gpjax_graph.kernels.base import graph_kernels_in
 from gpjax_graph.latent.base import (
     Factor,
@@ -29,40 +29,21 @@ from gpjax_graph.latent.series import processes
 from gpjax_graph.latent.series.draws import term_draws
 from gpjax_graph.latent.series.kronecker import Kronecker
 from gpjax_graph.latent.series.processes import Gram, Process, Times
-from gpjax_graph.latent.series.systems import Filtered, Parts, distinct, lowered, padded
+from gpjax_graph.latent.series.systems import Filtered, Parts, distinct, padded
 from gpjax_graph.latent.series.terms import Term, Vertices, separate
 from gpjax_graph.linalg import dense
 from gpjax_graph.resources import require_memory
 from gpjax_graph.typing import Array, Draws, Given, Key
 
 
-@jax.jit
-def _product(
-    space: Array, process: Process, at: Times, times: Times, table: Array
-) -> Array:
-    """One term's K[at, times] · table. A shared term wants and gives one column."""
-    flat = process.apply(at, times, table.reshape(len(table), -1))
-    moved = flat.reshape(len(at), *table.shape[1:])
-    if space.ndim == 2:
-        return jnp.einsum("vn,tnp->tvp", space, moved, precision="highest")
-    return space[..., None] * moved
+def _across(space: Array, table: Float[Array, "T N p"]) -> Array:
+    return _mixed(space, table) if space.ndim == 2 else space[..., None] * table
 
 
-@jax.jit
-def _product_change(
-    at: tuple[Array, Process], step: tuple[Array, Process], times: Times, table: Array
-) -> Array:
-    return jax.jvp(lambda *term: _product(*term, times, times, table), at, step)[1]
-
-
-@jax.jit
-def _product_slopes(
-    space: Array, process: Process, times: Times, left: Array, right: Array
-) -> tuple[Array, Process, Times]:
-    def form(space: Array, process: Process, times: Times) -> Array:
-        return jnp.vdot(left, _product(space, process, times, times, right))
-
-    return jax.grad(form, (0, 1, 2))(space, process, times)
+def _along(function: Callable[..., Array], *arguments: object, table: Array) -> Array:
+    """A process's method, on every column."""
+    flat = function(*arguments, table.reshape(len(table), -1))
+    return flat.reshape(len(flat), *table.shape[1:])
 
 
 class Series(Field):
@@ -109,18 +90,38 @@ class Series(Field):
         """What the term with this space sees of a turned table."""
         return table if space.ndim else (self._ones() * table).sum(1, keepdims=True)
 
-    def _added(self, spaces: tuple[Array, ...], products: list[Array]) -> Array:
-        pairs = zip(spaces, lowered(products), strict=True)
-        return sum(x if space.ndim else self._ones() * x for space, x in pairs)
+    def _spread(self, space: Array, table: Array) -> Array:
+        return _across(space if space.ndim else space * self._ones()[:, 0], table)
 
     def apply(self, query: Parts, table: Array) -> Float[Array, "k V p"]:
         """The covariance of the query with the cells times a table, all turned."""
         ends = query.times, self.parts.times
-        products = [
-            _product(space, process, *ends, self.facing(space, table))
-            for space, process in zip(query.spaces, query.processes, strict=True)
-        ]
-        return self._added(query.spaces, products)
+        return sum(
+            self._spread(space, _along(x.apply, *ends, table=self.facing(space, table)))
+            for space, x in zip(query.spaces, query.processes, strict=True)
+        )
+
+    def slopes(self, left: Array, right: Array) -> Parts:
+        """The gradient of the sum of left · apply(right)."""
+        spaces, found, times = [], [], self.parts.times
+        for space, process in zip(*self.parts[:2], strict=True):
+            ours, theirs = (self.facing(space, x) for x in (left, right))
+            moved = _along(process.apply, times, times, table=theirs)
+            sides = [x.swapaxes(0, 1).reshape(x.shape[1], -1) for x in (ours, moved)]
+            spaces.append(
+                dense.product(sides[0], sides[1].T)
+                if space.ndim == 2
+                else dense.dots(*sides).reshape(space.shape)
+            )
+            flat = (x.reshape(len(x), -1) for x in (_across(space, ours), theirs))
+            found.append(process.slopes(times, *flat))
+
+        def form(times: Times) -> Array:
+            field = dataclasses.replace(self, parts=self.parts._replace(times=times))
+            return (left * field.apply(field.parts, right)).sum()
+
+        in_times = jax.grad(form)(times) if is_traced(times) else 0 * times
+        return Parts(tuple(spaces), tuple(found), in_times)
 
     def factor(self, noise: Array) -> Factor:
         return SeriesFactor(self, noise)
@@ -130,17 +131,17 @@ class Series(Field):
         return self.rows(self.unturned(table))
 
     def change(self, step: Given[Self], solution: Solution) -> Array:
-        terms, steps = (zip(*x.parts[:2], strict=True) for x in (self, step))
-        table, times = solution.state, self.parts.times
-        moved = [
-            (term[0], _product_change(term, by, times, self.facing(term[0], table)))
-            for term, by in zip(terms, steps, strict=True)
-            if any(x.any() for x in jax.tree.leaves(by))
-        ]
-        if not moved:
-            return 0 * solution.alpha
-        spaces, products = zip(*moved, strict=True)
-        total = np.zeros(table.shape) + self._added(spaces, list(products))
+        times, total = self.parts.times, np.zeros(solution.state.shape)
+        for space, process, wider, later in zip(
+            *self.parts[:2], *step.parts[:2], strict=True
+        ):
+            table = self.facing(space, solution.state)
+            if wider.any():
+                moved = _along(process.apply, times, times, table=table)
+                total = total + self._spread(wider, moved)
+            if any(x.any() for x in jax.tree.leaves(later)):
+                moved = _along(process.change, later, times, table=table)
+                total = total + self._spread(space, moved)
         return self.rows(self.unturned(total))
 
     def places(self, x: Array) -> tuple[Vertices, Times, Int[Array, " k"]]:
@@ -175,8 +176,8 @@ class Series(Field):
             self.summands, self.towards(at[0], times[0]), strict=True
         ):
             space = term.space.matrix(rows[0], columns[0])
-            space = _spread(space, rows[1], columns[1]) if space.ndim else space
-            time = _spread(process.between(at[0], times[0]), at[1], times[1])
+            space = _picked(space, rows[1], columns[1]) if space.ndim else space
+            time = _picked(process.between(at[0], times[0]), at[1], times[1])
             total = total + space * time
         return total
 
@@ -211,7 +212,7 @@ def _mixed(matrix: Float[Array, "V N"], table: Float[Array, "T N p"]) -> Array:
     return flat.reshape(len(table), -1, len(matrix)).swapaxes(1, 2)
 
 
-def _spread(matrix: Array, rows: Array, columns: Array) -> Array:
+def _picked(matrix: Array, rows: Array, columns: Array) -> Array:
     return dense.take(dense.take(matrix.T, columns).T, rows)
 
 
@@ -264,9 +265,12 @@ def series_field(
         else processes.gram(term.time, times, times, x.shape[1])
         for term, like, fast in zip(terms, likes, markov, strict=True)
     ]
-    spaces = [
-        t.space.spectrum(basis) if basis else t.space.matrix(vertices) for t in terms
-    ]
+    spaces = []
+    for k, (space, _) in enumerate(terms):
+        if near and same_numbers(space, near.summands[k].space):
+            spaces.append(near.parts.spaces[k])
+        else:
+            spaces.append(space.spectrum(basis) if basis else space.matrix(vertices))
     parts = Parts(tuple(spaces), tuple(found), times)
     return Series(source, columns, basis, vertices, cells, parts)
 
@@ -341,19 +345,9 @@ class SeriesFactor(Factor):
         self, left: Solution, right: Solution, copies: int
     ) -> tuple[Field, Array]:
         field, (in_logdet, diagonal) = self.field, self.system.slopes()
-        found = [
-            _product_slopes(
-                space,
-                process,
-                field.parts.times,
-                *(field.facing(space, x.state) for x in (left, right)),
-            )
-            for space, process in zip(*field.parts[:2], strict=True)
-        ]
-        spaces, in_processes, times = zip(*lowered(found), strict=True)
         parts = jax.tree.map(
             lambda fit, logdet: ((fit - copies * logdet) / 2)[...],
-            Parts(spaces, in_processes, sum(times)),
+            field.slopes(left.state, right.state),
             in_logdet,
         )
         in_noise = noise_slopes(left, right, copies * self._by_row(diagonal))

@@ -3,11 +3,10 @@
 import abc
 import math
 from collections.abc import Callable
+from typing import Self
 
 import equinox as eqx
 import gpjax as gpx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from gpjax.kernels import AbstractKernel, Matern12, Matern32, Matern52, Periodic
 from jaxtyping import Float
@@ -17,12 +16,12 @@ from gpjax_graph.kernels.parameters import concrete_value, scalar
 from gpjax_graph.latent.dense import covariance
 from gpjax_graph.linalg import dense, host, matern
 from gpjax_graph.record import Record
-from gpjax_graph.typing import Array, Key
+from gpjax_graph.typing import Array, Given, Key, Scalar
 
 DEPTHS = {Matern12: 1, Matern32: 2, Matern52: 3}
 MARKOV = (*DEPTHS, Periodic)
 TRACED_HARMONICS = 24
-_HARMONICS = 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256
+_HARMONICS = 6, 12, 24, 48, 96, 256  # few, since each is compiled for
 _SEASON_TOLERANCE = 1e-6
 
 Times = Float[Array, " _"]
@@ -35,6 +34,14 @@ class Process(Record, abc.ABC):
 
     def apply(self, at: Times, times: Times, values: Float[Array, "T m"]) -> Array:
         return dense.product(self.between(at, times), values)
+
+    @abc.abstractmethod
+    def change(self, step: Given[Self], times: Times, values: Array) -> Array:
+        """The derivative along ``step`` of ``apply`` at the same times."""
+
+    @abc.abstractmethod
+    def slopes(self, times: Times, left: Array, right: Array) -> "Process":
+        """The gradient of the sum of left · apply(right)."""
 
 
 class Markov(Process):
@@ -73,7 +80,13 @@ class Level(Markov):
         return np.ones((len(at), len(times)))
 
     def apply(self, at: Times, times: Times, values: Array) -> Array:
-        return jnp.broadcast_to(values.sum(axis=0), (len(at), values.shape[1]))
+        return np.ones((len(at), 1)) * values.sum(axis=0)
+
+    def change(self, step: Given[Self], times: Times, values: Array) -> Array:
+        return 0 * values
+
+    def slopes(self, times: Times, left: Array, right: Array) -> Process:
+        return self
 
     def paths(self, key: Key, count: int) -> Paths:
         white = host.white_noise(key, 0, (1, count))
@@ -102,25 +115,21 @@ class Matern(Markov):
         )
 
     def apply(self, at: Times, times: Times, values: Array) -> Array:
-        passed = jnp.searchsorted(times, at, side="right")
-        later = self._past(-at, -times[::-1], values[::-1], len(times) - passed)
-        return self._past(at, times, values, passed) + later
+        return matern.multiply(self.link(), self.rate * at, self.rate * times, values)
 
-    def _past(self, at: Times, times: Times, values: Array, counts: Array) -> Array:
-        """For each of ``at``, the part that is due to its first ``counts`` times."""
+    def change(self, step: Given[Self], times: Times, values: Array) -> Array:
+        """In the rate, it is a kernel of the same kind with one more stage."""
+        link = np.append(matern.fresh_covariance(np.inf, self.depth)[0], 0)
+        in_log_rate = np.arange(len(link)) * (link - np.roll(link, 1))
+        link = (
+            step.variance * link + step.rate / self.rate * self.variance * in_log_rate
+        )
+        return matern.multiply(link, self.rate * times, self.rate * times, values)
 
-        def step(state: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
-            bands, value = given
-            moved = (x[:, None] * jnp.roll(state, -b, 0) for b, x in enumerate(bands))
-            state = sum(moved, link[:, None] * value)
-            return state, state
-
-        link, zero = self.link(), jnp.zeros((self.depth, values.shape[1]))
-        moves = self.moves(jnp.diff(times, prepend=times[0]))
-        states, last = jax.lax.scan(step, zero, (moves, values))[1], counts - 1
-        lags = jnp.where(counts > 0, at - times[last], 0)
-        weights = self.moves(lags)[..., :1] * (counts > 0)[:, None, None]
-        return (weights * states[last]).sum(axis=1)
+    def slopes(self, times: Times, left: Array, right: Array) -> Process:
+        steps = (Matern(self.depth, x[0, ...], x[1, ...]) for x in np.eye(2))
+        found = ((left * self.change(x, times, right)).sum()[...] for x in steps)
+        return Matern(self.depth, *found)
 
     def paths(self, key: Key, count: int) -> Paths:
         seeds = host.white_noise(key, 0, (self.depth, count))
@@ -172,6 +181,29 @@ class Season(Markov):
         projected = dense.product(self._features(times).T, values)
         return dense.product(self._weighted(at), projected)
 
+    def _turning(self, times: Times) -> Float[Array, "k d"]:
+        """The derivative of the features in the frequency, times their weights."""
+        cos, sin = self._waves(times)
+        speeds = times[:, None] * np.arange(len(self.weights)) * self.weights
+        return _paired(-speeds * sin, speeds * cos)
+
+    def change(self, step: Given[Self], times: Times, values: Array) -> Array:
+        waves = self._features(times)
+        moved = step.frequency * self._turning(times)
+        moved += waves * _paired(step.weights, step.weights) / 2
+        pairs = (waves, moved), (moved, waves)
+        return sum(dense.product(a, dense.product(b.T, values)) for a, b in pairs)
+
+    def slopes(self, times: Times, left: Array, right: Array) -> Process:
+        (a, b), (turned_a, turned_b) = (
+            [dense.product(features.T, x) for x in (left, right)]
+            for features in (self._features(times), self._turning(times))
+        )
+        pairs = _paired(*[np.eye(len(self.weights))] * 2)
+        return Season(
+            (turned_a * b + a * turned_b).sum()[...], pairs @ dense.dots(a, b)
+        )
+
     def paths(self, key: Key, count: int) -> Paths:
         roots = dense.root_of(_paired(self.weights, self.weights))
         weights = roots[:, None] * host.white_noise(key, 0, (len(roots), count))
@@ -192,6 +224,12 @@ class Gram(Process):
 
     def between(self, at: Times, times: Times) -> Array:
         return self.matrix
+
+    def change(self, step: Given[Self], times: Times, values: Array) -> Array:
+        return dense.product(step.matrix, values)
+
+    def slopes(self, times: Times, left: Array, right: Array) -> Process:
+        return Gram(dense.product(left, right.T))
 
 
 def as_rows(times: Times, width: int) -> Float[Array, "T width"]:
@@ -218,8 +256,11 @@ def _harmonics(lengthscale: Array, count: int) -> Float[Array, " harmonics"]:
 
 
 def harmonics_for(kernel: AbstractKernel) -> int:
-    if (lengthscale := concrete_value(kernel.lengthscale)) is None:
-        return TRACED_HARMONICS
+    lengthscale = concrete_value(kernel.lengthscale)
+    return TRACED_HARMONICS if lengthscale is None else harmonics_at(lengthscale)
+
+
+def harmonics_at(lengthscale: Scalar) -> int:
     for count in _HARMONICS:
         if 1 - _harmonics(scalar(lengthscale), count).sum() < _SEASON_TOLERANCE / 2:
             break

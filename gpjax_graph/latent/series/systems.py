@@ -203,7 +203,8 @@ class Filtered(System):
                 return chain, np.searchsorted(times, at)
         kept, xp = slice(skipped * stretch, None), dense.namespace(at, times)
         grid, places = distinct(xp.concatenate([at, times[kept]]))
-        parts = self.parts._replace(times=padded(grid))
+        steps = -(-len(grid) // stretch) * stretch  # so that forecasts compile alike
+        parts = self.parts._replace(times=padded(dense.take(grid, np.arange(steps))))
         weights = dense.totals(self.weights[kept], places[len(at) :], len(parts.times))
         start = lowered(checkpoints)[:, skipped]
         return group.factorise(parts, weights, start), places[: len(at)]
