@@ -55,7 +55,7 @@ def forecasts(_):
     rows = [
         _four_weeks_ahead(name, likelihood)
         for name in ("chickenpox", "flu_germany")
-        for likelihood in ("gaussian", "poisson")
+        for likelihood in ("gaussian", "poisson", "negative_binomial")
     ]
     rivals = "seasonal mean", "last value"
     print_table("Forecasts", ["", "MAE", *rivals, "RMSE", *rivals, "coverage"], rows)

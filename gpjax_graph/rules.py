@@ -90,7 +90,7 @@ def affords_own_seasons(times: int, vertices: int, depth: int, complete: bool) -
 
 def is_dear_series(times: int, vertices: int) -> bool:
     """Whether the forecaster starts on part of a table with gaps."""
-    return times >= 256 and times * vertices**3 > 5e8
+    return times >= 256 and times * vertices**3 > 4e9
 
 
 def whole_smoothnesses(laplacian: Laplacian, observations: int) -> list[int]:

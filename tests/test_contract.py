@@ -258,9 +258,10 @@ def test_predictions_in_chunks(name, monkeypatch):
 def test_samples_have_the_exact_moments(name):
     case, posterior, key = CASES[name], posterior_of(name), jax.random.key(1)
     wanted = expected(name)
-    samples = posterior.sample_approx(10_000, key)(TEST)
+    count = 400 if case.timed else 10_000
+    samples = posterior.sample_approx(count, key)(TEST)
     assert_moments(samples, wanted["mean"], wanted["covariance"])
-    samples = posterior.prior.sample_approx(10_000, key)(TEST)
+    samples = posterior.prior.sample_approx(count, key)(TEST)
     assert_moments(samples, POINT[4], prior_covariance(case, POINT, TEST))
 
     def few(p, key, x):

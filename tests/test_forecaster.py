@@ -142,6 +142,9 @@ def test_counts_with_exposure(likelihood):
     assert_close(gp.impute(), table.fillna(found * people), 1e-6)
     low, high = gp.predict_interval(NAMES, table.index)
     assert np.mean(((low <= counts) & (counts <= high)).to_numpy()[GAPS]) > 0.85
+    mean, std = gp.predict(NAMES, [40], return_std=True)
+    median = mean / np.sqrt(1 + (std / mean) ** 2)  # of a log-normal
+    assert_close(gp.forecast(1), median * people, 0, rtol=2e-3)
     assert_close(gp.forecast(1, exposure=2 * people), 2 * gp.forecast(1), 1e-8)
 
 

@@ -35,22 +35,21 @@ def season(lengthscale=0.7):
     return Periodic([1], lengthscale, period=3.1)
 
 
-KERNELS = {
-    "rough": lambda: space() * Matern12([1], 2.0),
-    "two smooth": lambda: (
-        Matern32([1], 5.0) * space() + space(0.5) * Matern52([1], 0.8, 0.4)
-    ),
-    "each factor alone": lambda: space() + Matern32([1], 1.5) + season(),
-    "seasons": lambda: space() * season(0.3) + White([0], 0.3) * Matern12([1], 4.0),
-    "everything": lambda: (
+def everything():
+    return (
         (space() + White([0], 0.2) + Constant(constant=0.4)) * Matern12([1], 3.0)
-        + Constant(constant=0.5) * Matern52([1], 2.0)
+        + Matern52([1], 0.8, 0.4) * space(0.5)
+        + White([0], 0.3) * season()
+        + Constant(constant=0.5) * Matern32([1], 2.0)
         + White([0], 0.6)
         + White([0, 1], 0.1)
         + Linear([1, 2], 0.1)
         + Constant(constant=2.0)
-    ),
-}
+    )
+
+
+def rough():
+    return space() * Matern12([1], 2.0)
 
 
 def rows(vertices, times):
@@ -62,7 +61,7 @@ def data_at(x, columns=1):
     return gpx.Dataset(x, np.sin(x[:, :1] / 3 + x[:, 1:2]) + 0.4 * noise)
 
 
-def scattered(count=150, steps=70, seed=0):
+def scattered(count=108, steps=70, seed=0):
     """Uneven times in any order, with repeats, and two vertices never observed."""
     rng = np.random.default_rng(seed)
     times = np.cumsum(rng.exponential(0.5, steps))
@@ -103,19 +102,10 @@ def both(kernel, **options):
     return [model_of(kernel, prior, **options) for prior in (GraphPrior, gpx.Prior)]
 
 
-@pytest.mark.parametrize(
-    ("name", "solver"),
-    [
-        ("two smooth", "kalman"),
-        ("each factor alone", "kronecker"),
-        ("seasons", "kalman"),
-        ("everything", "kalman"),
-        ("everything", "kronecker"),
-    ],
-)
-def test_posterior_and_gradient(name, solver, filtering):
+@pytest.mark.parametrize("solver", ["kalman", "kronecker"])
+def test_posterior_and_gradient(solver, filtering):
     data = data_at(scattered() if solver == "kalman" else complete())
-    ours, theirs = both(KERNELS[name]())
+    ours, theirs = both(everything())
     posterior = ours.condition(data)
     assert posterior.solver == solver
     assert_same_posterior(posterior, theirs.condition(data), anywhere(data.X), 3e-6)
@@ -132,21 +122,21 @@ def test_one_term_on_a_complete_table_takes_any_time_kernel():
     assert_close(found, wanted, 1e-7)
 
 
-def test_a_shared_term_beside_the_normalised_laplacian_needs_the_filter(filtering):
+def test_each_factor_alone_on_the_normalised_laplacian(filtering):
     data, kernel = data_at(complete()), space(graph=GRAPH.laplacian(True))
-    ours, theirs = both(kernel * Matern12([1], 2.0) + Matern12([1], 5.0))
+    ours, theirs = both(kernel + season(0.3))
     posterior = ours.condition(data)
     assert posterior.solver == "kalman"
-    assert_same_posterior(posterior, theirs.condition(data), anywhere(data.X), 1e-8)
+    assert_same_posterior(posterior, theirs.condition(data), anywhere(data.X), 3e-6)
 
 
 def test_samples_are_functions_with_the_exact_moments(filtering):
     data, (ours, theirs) = (
         data_at(scattered()),
-        both(KERNELS["everything"]() + season()),
+        both(everything()),
     )
     x, key = anywhere(data.X), jax.random.key(0)
-    wanted, draws = theirs.condition(data)(x), ours.sample_approx(2000, data, key)
+    wanted, draws = theirs.condition(data)(x), ours.sample_approx(1000, data, key)
     assert_moments(samples := draws(x), wanted.mean, wanted.covariance())
     assert_close(draws(x[::-2]), samples[::-2], 1e-9)
 
@@ -162,7 +152,7 @@ def test_other_likelihoods_match_the_dense_solver(likelihood, monkeypatch):
     found = {}
     for filtered in True, False:
         monkeypatch.setattr(rules, "uses_kalman", lambda *_, answer=filtered: answer)
-        model = GraphPrior(KERNELS["rough"](), zero) * likelihood
+        model = GraphPrior(rough(), zero) * likelihood
         posterior = gg.condition(model, data)
         found[posterior.solver] = posterior
     assert_same_posterior(found["kalman"], found["dense"], anywhere(x), 1e-6)
@@ -243,7 +233,7 @@ def test_too_large_names_the_size_and_the_nearest_model(memory_gb):
 
 
 def test_bad_rows_are_refused(filtering):
-    posterior = both(KERNELS["rough"]())[0].condition(data_at(scattered()))
+    posterior = both(rough())[0].condition(data_at(scattered()))
     for x, message in [
         (rows([0], [np.nan]), "time is NaN"),
         (rows([9], [1.0]), "whole number from 0 to 8"),

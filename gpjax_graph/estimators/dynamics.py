@@ -112,7 +112,8 @@ class Dynamics(NamedTuple):
             part = gpx.Dataset(data.X[rows], data.y[rows])
             amounts = None if design.amounts is None else design.amounts[rows]
             own = design._replace(amounts=amounts)
-            effort = Effort(most, False, max(tolerance * len(part.y), 0.2))
+            telling = np.count_nonzero(part.y)  # a count of zero says little
+            effort = Effort(most, False, max(tolerance * telling, 0.2))
             model, terms = self.model(laplacian, own, start)
             structure = Structure(self.normalise, _SMOOTHNESS, "auto")
             return optimised(model, terms, own, structure, start, part, effort)

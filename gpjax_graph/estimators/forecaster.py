@@ -61,6 +61,11 @@ class _Belief(NamedTuple):
         amounts = self.history.exposures(self.grid, self.cells)
         return self._moments(*self.outcome.reading(self.mean, self.variance, amounts))
 
+    def typical(self) -> tuple[Host, Host]:
+        """At the median rate: far ahead, the mean is ruled by the rate's long tail."""
+        surely = self._replace(variance=0 * self.variance)
+        return surely.readings()[0], self.readings()[1]
+
     def interval(self, level: float) -> tuple[Host, Host]:
         parts = self.mean, self.variance, self.history.exposures(self.grid, self.cells)
         low, high = (
@@ -221,11 +226,11 @@ class GraphGPForecaster(Estimator):
         exposure: Exposure = None,
         covariates: Named = None,
     ) -> Table | tuple[Table, Table]:
-        """The expected readings of the table's next ``steps`` rows."""
+        """The table's next ``steps`` rows; for counts, at the median rate."""
         grid = self._grid(None, self.next_times(steps))
         history = self._past.told(grid, exposure, covariates)
         return _tables(
-            grid, self._belief(history, grid, return_std).readings(), return_std
+            grid, self._belief(history, grid, return_std).typical(), return_std
         )
 
     def predict(
@@ -261,7 +266,7 @@ class GraphGPForecaster(Estimator):
     ) -> pd.DataFrame:
         """One vertex at the table's times and ``steps`` more, in order.
 
-        The columns are its ``reading``, and a new one's ``mean``, ``low`` and ``high``.
+        The columns are ``reading``, ``fit`` (as in ``forecast``), ``low`` and ``high``.
         """
         share, past, own = check_level(level), self._past, self._past.grid
         index = own.index[np.argsort(own.times)]
@@ -269,8 +274,8 @@ class GraphGPForecaster(Estimator):
             index = index.append(self.next_times(steps))
         belief = self._belief(past, grid := self._grid([vertex], index), True)
         readings = Panel(own.times, own.vertices, past.table).on(grid)
-        columns = np.hstack([readings, belief.readings()[0], *belief.interval(share)])
-        return pd.DataFrame(columns, index, ["reading", "mean", "low", "high"])
+        columns = np.hstack([readings, belief.typical()[0], *belief.interval(share)])
+        return pd.DataFrame(columns, index, ["reading", "fit", "low", "high"])
 
     @in_64_bit
     def _coefficients(self) -> tuple[Float[Host, " c"], Float[Host, " c"]]:

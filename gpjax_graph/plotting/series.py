@@ -34,7 +34,7 @@ def plot_series(
         ax.set_xlabel("seconds")
     elif kind == "period":
         times = times.to_timestamp()
-    (line,) = ax.plot(times, series["mean"], linewidth=1.2, label="expected")
+    (line,) = ax.plot(times, series["fit"], linewidth=1.2, label="fit")
     band: Style = {"color": line.get_color(), "alpha": 0.22, "linewidth": 0}
     label = f"{100 * level:g}% interval"
     ax.fill_between(times, series["low"], series["high"], label=label, **band)
