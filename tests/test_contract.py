@@ -166,16 +166,14 @@ def derivatives(function, case):
 
     def rest(p):
         values = function(case, p)
-        return sum(jnp.sum(jnp.sin(v)) for k, v in values.items() if k != "evidence")
+        others = (jnp.sum(jnp.sin(v)) for k, v in values.items() if k != "evidence")
+        return sum(others), values
+
+    def gradient(p):
+        return (jax.grad(lambda p: function(case, p)["evidence"])(p),) * 2
 
     def at(p):
-        gradient = jax.grad(lambda p: function(case, p)["evidence"])
-        return (
-            function(case, p),
-            gradient(p),
-            jax.jacfwd(gradient)(p),
-            jax.grad(rest)(p),
-        )
+        return jax.grad(rest, has_aux=True)(p), jax.jacfwd(gradient, has_aux=True)(p)
 
     return jax.jit(jax.vmap(at))(POINTS)
 

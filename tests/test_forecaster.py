@@ -99,6 +99,7 @@ def test_another_table_a_missing_column_and_a_pickle():
     assert "d" not in without.forecast(1)
     with jax.enable_x64(False):
         assert_close(pickle.loads(pickle.dumps(gp)).impute(), gp.impute(), 1e-8)
+        assert GraphGPForecaster(RING).fit(TABLE).posterior_.solver == "kalman"
 
 
 def test_a_season_on_a_complete_table():
@@ -236,6 +237,7 @@ COUNTS, POISSON = TABLE.round(), {"likelihood": "poisson"}
         ({}, [TABLE[:1]], "at least two times"),
         ({}, [TABLE * np.nan], "no readings"),
         ({}, [TABLE.fillna(np.inf)], "infinite for"),
+        ({}, [TABLE + 1e7 * np.arange(6)], "add the means back"),
         ({}, [READINGS.T], "column per vertex, of which there are 6"),
         ({}, [TABLE, 1.0], "exposure is for counts"),
         ({}, [TABLE, None, RAIN], "map names to tables"),

@@ -120,6 +120,9 @@ def test_one_term_on_a_complete_table_takes_any_time_kernel():
     assert_same_posterior(posterior, theirs.condition(data), anywhere(data.X), 1e-8)
     found, wanted = (value_and_gradient(negative_mll, x, data) for x in (ours, theirs))
     assert_close(found, wanted, 1e-7)
+    prior, x = both(space() * RBF([1], 2.0))[0].prior, anywhere(data.X)
+    spread = prior.sample_approx(500, jax.random.key(0))(x).std(axis=1)
+    assert_close(spread, np.sqrt(prior(x).variance), 0, rtol=0.3)
 
 
 def test_each_factor_alone_on_the_normalised_laplacian(filtering):
@@ -159,11 +162,10 @@ def test_other_likelihoods_match_the_dense_solver(likelihood, monkeypatch):
 
 
 def test_fit_ends_where_the_dense_gradient_vanishes(filtering):
-    def smooth(**options):
-        return GraphKernel(GRAPH, [0], smoothness=Fixed(2), **options)
-
-    kernel = smooth() * Matern12([1], variance=Fixed(1.0))
-    kernel += smooth() * Matern12([1], variance=Fixed(1.0))
+    kernel = sum(
+        (GraphKernel(GRAPH, [0], smoothness=Fixed(2)) * Matern12([1]) for _ in "ab"),
+        start=White([0]),
+    )
     data = data_at(scattered())
     result = gg.fit(model_of(kernel, GraphPrior), data)
     prior, likelihood = result.model.prior, result.model.likelihood
@@ -172,6 +174,19 @@ def test_fit_ends_where_the_dense_gradient_vanishes(filtering):
     assert result.converged and result.posterior.solver == "kalman"
     assert_close(result.evidence, -value, 1e-6)
     assert np.abs(gradient).max() < 0.2
+    assert result.intervals["kernels[1].kernels[1].variance"] == pytest.approx((1, 1))
+
+
+def test_the_gradient_in_the_times(filtering):
+    x = scattered(steps=10_000)
+
+    def slopes(model):
+        return jax.grad(lambda x: negative_mll(model, data_at_times(x)))(x)[:, 1]
+
+    def data_at_times(x):
+        return gpx.Dataset(x, np.sin(np.arange(len(x)))[:, None])
+
+    assert_close(*map(slopes, both(space() * Matern32([1]))), 1e-7)
 
 
 def test_a_long_series_matches_the_closed_form_for_one_vertex():

@@ -24,7 +24,7 @@ from gpjax_graph.typing import Given, Host
 Exposure: TypeAlias = Given[TableLike | None]
 Named: TypeAlias = Given[Mapping[Hashable, TableLike] | None]
 Cells: TypeAlias = Bool[Host, "T V"]
-_LEAST_NOISE = 2e-3
+_LEAST_NOISE, _FARTHEST = 2e-3, 1e4  # in units of a vertex's scale
 
 
 class Units(NamedTuple):
@@ -127,7 +127,15 @@ class History(NamedTuple):
         own, typical = scales_of(table)
         scales *= typical
         scales[self.grid.vertices] = own
-        return Units(float(np.nanmean(table)), scales, typical, covariates)
+        means = np.ma.masked_invalid(table).mean(axis=0)
+        centre = float(np.ma.average(means, weights=(typical / own) ** 2))
+        if (far := (abs(means - centre) > _FARTHEST * own).filled(False)).any():
+            raise ValueError(
+                f"The columns {listing(self.grid.columns[far].tolist())} vary by under "
+                "1e-4 of their distance from the others, which would be lost in "
+                "round-off. Fit table - table.mean(), and add the means back."
+            )
+        return Units(centre, scales, typical, covariates)
 
     def inputs(self, grid: Grid, cells: Cells, units: Units) -> Float[Host, "n d"]:
         """The vertex, the step, the covariates, and for counts an offset of zero."""
@@ -169,7 +177,8 @@ def scales_of(table: Float[Host, "T V"]) -> tuple[Float[Host, " V"], float]:
     """
     values = np.ma.masked_invalid(table)
     spreads, counts = values.std(axis=0).filled(0), values.count(axis=0)
-    if not (known := spreads > 1e-12 * np.abs(values).max(axis=0).filled(0)).any():
+    known = (counts >= 5) & (spreads > 1e-12 * np.abs(values).max(axis=0).filled(0))
+    if not known.any():
         typical = float(values.std() or np.abs(values).max() or 1.0)
         return np.full(len(spreads), typical), typical
     logs, steps = (

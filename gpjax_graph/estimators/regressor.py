@@ -173,7 +173,7 @@ class GraphGPRegressor(RegressorMixin, GraphGP):
         return np.sqrt(np.minimum(widest / variance, 1))
 
     def _noise_unit(self) -> float:
-        return self._weight**0.5
+        return self._weight**0.5 if self._design.likelihood not in COUNTS else 1.0
 
     @property
     def _outcome(self) -> Outcome:

@@ -87,7 +87,7 @@ def fit_with(
     if getattr(model.prior.kernel, "num_outputs", 1) > 1:
         posterior = fitted.condition(data)
     elif in_64_bit and found:
-        posterior.adopt(found)
+        posterior.adopt(plan, found)
     settled = not (isinstance(posterior, GraphPosterior) and len(posterior.unconverged))
     value = float(found.evidence()) if found else best.value
     return FitResult(

@@ -116,8 +116,9 @@ class GraphPosterior(Posterior):
             return last.solved
         return problem_of(*self._parts[:2], held_still(last.sites, self, 0)).solve()
 
-    def adopt(self, found: Solved | Sweep) -> None:
+    def adopt(self, plan: Plan, found: Solved | Sweep) -> None:
         """Take this posterior's factor from a fit that has just made it."""
+        self.__dict__.update(_lazy_plan=plan)
         if isinstance(found, Sweep):
             self.__dict__.update(_lazy_sweep=found)
         else:

@@ -72,8 +72,10 @@ def table(estimates: dict[str, Estimate], heading: str = "parameter") -> str:
 
 
 def estimates(parameters: Parameters, climb: Climb) -> dict[str, Estimate]:
-    unit, values, axes = whitened(climb.information, climb.box.reach)
-    errors = unit * np.sqrt(axes**2 @ (1 / values))
+    free, errors = climb.box.low < climb.box.high, np.zeros(parameters.size)
+    information = climb.information[np.ix_(free, free)]
+    unit, values, axes = whitened(information, climb.box.reach[free])
+    errors[free] = unit * np.sqrt(axes**2 @ (1 / values))
     errors = np.hypot(errors, climb.drift() / Z)  # a climb may stop short of the peak
     found = {}
     for name, block in zip(parameters.names(), parameters.blocks, strict=True):
@@ -109,7 +111,9 @@ def _estimates(block: Block, climb: Climb, errors: Float[Host, " k"]) -> list[Es
     rows = []
     for k, (value, *interval) in enumerate(np.transpose(ends).tolist()):
         upper, limit = int(side[k] > 0), ""
-        if side[k] and abs(point[k] - (block.low, block.high)[upper]) < 1e-6:
+        if box.low[at][k] == box.high[at][k]:
+            limit = "held, since another does its work"
+        elif side[k] and abs(point[k] - (block.low, block.high)[upper]) < 1e-6:
             limit = f"at its {('lower', 'upper')[upper]} bound"
         elif side[k]:
             meaning = _LIMITS.get(block.name, ("", ""))[upper]

@@ -137,6 +137,23 @@ def level_block(parameters: Parameters) -> Block | None:
     return next((block for block in blocks if block.name == "constant"), None)
 
 
+def _spare_variances(
+    parameters: Parameters, kernel: AbstractKernel, path: str
+) -> list[str]:
+    """In a product, the first free variance can do the work of all."""
+    parts = {
+        f"{path}.kernels[{k}]": x for k, x in enumerate(getattr(kernel, "kernels", ()))
+    }
+    sizes = {f"{part}.{name}" for part in parts for name in ("variance", "constant")}
+    free = [
+        b.path
+        for b in parameters.blocks
+        if b.path in sizes and np.isinf([b.low, b.high]).all()
+    ]
+    inner = (_spare_variances(parameters, x, part) for part, x in parts.items())
+    return sum(inner, free[1:] if isinstance(kernel, ProductKernel) else [])
+
+
 def start_and_box(
     parameters: Parameters,
     model: Model,
@@ -165,6 +182,7 @@ def start_and_box(
 
     # Only the ratios of a learned filter's weights matter, so the first one stays.
     gauges = [path for path in ranges if path.endswith(".weights")]
+    gauges += _spare_variances(parameters, kernel, ".prior.kernel")
 
     start, low, high, centre, reach = np.ones((5, parameters.size))
     for block in parameters.blocks:

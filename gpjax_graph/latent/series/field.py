@@ -120,7 +120,8 @@ class Series(Field):
             field = dataclasses.replace(self, parts=self.parts._replace(times=times))
             return (left * field.apply(field.parts, right)).sum()
 
-        in_times = jax.grad(form)(times) if is_traced(times) else 0 * times
+        # Only times that are JAX's can have come from parameters.
+        in_times = jax.grad(form)(times) if isinstance(times, jax.Array) else 0 * times
         return Parts(tuple(spaces), tuple(found), in_times)
 
     def factor(self, noise: Array) -> Factor:

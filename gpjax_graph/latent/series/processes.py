@@ -244,7 +244,7 @@ def gram(kernel: AbstractKernel, at: Times, times: Times, width: int) -> Gram:
 def random_features(kernel: AbstractKernel, width: int, key: Key, count: int) -> Paths:
     """GPJax's approximate paths, for a kernel that is not Markov."""
     sample = gpx.Prior(kernel, gpx.mean_functions.Zero()).sample_approx(count, key)
-    return lambda at: dense.plain(sample(as_rows(at, width)))
+    return lambda at: dense.plain(sample(kernel.slice_input(as_rows(at, width))))
 
 
 def _harmonics(lengthscale: Array, count: int) -> Float[Array, " harmonics"]:
