@@ -15,6 +15,7 @@ import count_programs
 import numpy as np
 import scipy.sparse as sp
 import series_programs
+import series_tasks
 
 
 def adjacency(task):
@@ -343,14 +344,14 @@ def aggregation(side, task, values, dtype):
 
 
 def fill_gaps(side, task, name, mask):
-    gaps = series_programs.series_tasks.gaps(name, mask)
+    gaps = series_tasks.gaps(name, mask)
     if side == "botorch":
         return series_programs.botorch(adjacency(task), gaps)
     return series_programs.forecaster(our_graph(task), gaps)
 
 
-def series_evidence(side, task):
-    return series_programs.evidence(side, our_graph(task))
+def series_evidence(side, task, weeks):
+    return series_programs.evidence(side, our_graph(task), weeks)
 
 
 def long_series(side, task, steps, missing):

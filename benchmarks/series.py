@@ -1,6 +1,7 @@
 """Graph × time: the forecaster's accuracy, and speed. See docs/benchmarks.md."""
 
 import argparse
+import sys
 
 import numpy as np
 import pandas as pd
@@ -29,6 +30,11 @@ def gaps(_):
         errors = task.error(mean), task.error(mean, weighted=False), task.error(lines)
         covered = task.coverage(mean - 1.96 * std, mean + 1.96 * std)
         rows.append([f"{name} {mask or ''}", *(f"{x:.2f}" for x in errors), covered])
+        if not mask:
+            roots = table**0.5
+            mean = gp.fit(roots[task.training]).impute(roots).to_numpy() ** 2
+            errors = task.error(mean), task.error(mean, weighted=False)
+            rows.append(["square roots", *(f"{x:.2f}" for x in errors), None, None])
     print_table("Gaps", ["", "MAE", "unweighted", "lines", "coverage"], rows)
 
 
@@ -48,6 +54,7 @@ def _four_weeks_ahead(name, likelihood):
         low, high = now.predict_interval(gp.graph_.labels, now.next_times(4))
         covered.append((low <= truth) & (truth <= high))
     mae, mse = (np.mean(np.abs(errors) ** k, axis=(0, 2, 3)) for k in (1, 2))
+    print(name, likelihood, mae, mse**0.5, np.mean(covered), file=sys.stderr)
     return [f"{name}, {likelihood}", *mae, *mse**0.5, np.mean(covered)]
 
 
@@ -83,14 +90,17 @@ def against_botorch(run):
 
 
 def evidence(run):
-    ours, peer = (
-        run("series_evidence", x, "chickenpox", 0.5) for x in ("ours", "gpjax")
-    )
-    rows = [[k, ours[k], ratio(peer, ours, k)] for k in ("first", "seconds")]
-    rows.append(
-        ["evidence", f"{ours['value']:.6f}", f"{peer.get('value', np.nan):.6f}"]
-    )
-    print_table("Evidence and gradient", ["", "ours", "× GPJax"], rows)
+    rows = []
+    for weeks in 52, 522:
+        ours, peer = (
+            run("series_evidence", side, "chickenpox", 0.5, weeks=weeks)
+            for side in ("ours", "gpjax")
+        )
+        ratios = ratio(peer, ours), ratio(peer, ours, "first")
+        apart = ours["value"] - peer.get("value", np.nan)
+        rows.append([weeks, 1000 * ours["seconds"], *ratios, apart])
+    header = ["weeks", "ms", "× GPJax", "with compilation", "evidence − GPJax"]
+    print_table("Evidence and gradient", header, rows)
 
 
 def scaling(run):

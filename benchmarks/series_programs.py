@@ -3,6 +3,7 @@
 from time import perf_counter
 
 import numpy as np
+import series_tasks
 
 
 def botorch(adjacency, gaps, steps=10):
@@ -65,7 +66,7 @@ def forecaster(graph, gaps):
     return {"seconds": perf_counter() - start, "error": gaps.error(filled)}
 
 
-def evidence(side, graph):
+def evidence(side, graph, weeks):
     """On chickenpox with a fifth missing, compiled; the first call and later ones."""
     import equinox as eqx
     import gpjax as gpx
@@ -74,7 +75,7 @@ def evidence(side, graph):
     import gpjax_graph
 
     jax.config.update("jax_enable_x64", True)
-    table = np.log1p(series_tasks.weekly_counts("chickenpox")[0])
+    table = np.log1p(series_tasks.weekly_counts("chickenpox")[0][:weeks])
     week, vertex = np.nonzero(np.random.default_rng(0).random(table.shape) > 0.2)
     data = gpx.Dataset(1.0 * np.c_[vertex, week], table[week, vertex, None])
     kernel = gpjax_graph.GraphKernel(graph, [0]) * gpx.kernels.Matern32([1], 5.0)

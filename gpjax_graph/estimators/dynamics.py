@@ -127,7 +127,7 @@ class Dynamics(NamedTuple):
         # Multiples of the golden ratio fall at all phases of any season.
         places = np.arange(_STRETCHES) * (5**0.5 - 1) / 2 % 1 * (len(times) - length)
         rows = np.isin(step, places.astype(int)[:, None] + np.arange(length))
-        return climb(climb(start, rows, 2e-4)[0].values, slice(None), 0.02)
+        return climb(climb(start, rows, 5e-4)[0].values, slice(None), 0.02)
 
 
 def _start(laplacian: Laplacian, span: float) -> Values:

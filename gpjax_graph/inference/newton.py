@@ -50,7 +50,8 @@ class Climb:
         self.point, self.value = np.clip(start, box.low, box.high), -np.inf
         self.gradient, self.converged = np.zeros(len(start)), False
         self.information, self.correction = np.zeros((2, len(start), len(start)))
-        self.done = not self._move(self.point, *objective(self.point))
+        moved = self._move(self.point, *objective(self.point))
+        self.done = self.converged or not moved
 
     def _move(self, point: Vector, value: float, slopes: Callable[[], Slopes]) -> bool:
         if not value > self.value - 1e-6 - 1e-11 * abs(value):
