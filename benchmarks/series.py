@@ -1,7 +1,6 @@
 """Graph × time: the forecaster's accuracy, and speed. See docs/benchmarks.md."""
 
 import argparse
-import sys
 
 import numpy as np
 import pandas as pd
@@ -17,6 +16,8 @@ MASKS = [
     ("metr_la_week", "point_mask"),
     ("metr_la_week", "block_mask"),
 ]
+RIVALS = "seasonal mean", "last value"
+FORECASTS = ["", "MAE", *RIVALS, "RMSE", *RIVALS, "coverage"]
 
 
 def gaps(_):
@@ -38,10 +39,10 @@ def gaps(_):
     print_table("Gaps", ["", "MAE", "unweighted", "lines", "coverage"], rows)
 
 
-def _four_weeks_ahead(name, likelihood):
-    """Fitted once, before the first of the origins, which span the last year."""
+def _four_weeks_ahead(name, likelihood, origins=None):
+    """Fitted once, before the first origin. By default those span the last year."""
     counts, exposure = series_tasks.weekly_counts(name)
-    origins = len(counts) - 4 * np.arange(12, 0, -1)
+    origins = origins or len(counts) - 4 * np.arange(12, 0, -1)
     gp = GraphGPForecaster(graph_of(name), 52, likelihood)
     gp.fit(counts[: origins[0]], None if likelihood == "gaussian" else exposure)
     errors, covered = [], []
@@ -54,7 +55,6 @@ def _four_weeks_ahead(name, likelihood):
         low, high = now.predict_interval(gp.graph_.labels, now.next_times(4))
         covered.append((low <= truth) & (truth <= high))
     mae, mse = (np.mean(np.abs(errors) ** k, axis=(0, 2, 3)) for k in (1, 2))
-    print(name, likelihood, mae, mse**0.5, np.mean(covered), file=sys.stderr)
     return [f"{name}, {likelihood}", *mae, *mse**0.5, np.mean(covered)]
 
 
@@ -64,8 +64,15 @@ def forecasts(_):
         for name in ("chickenpox", "flu_germany")
         for likelihood in ("gaussian", "poisson", "negative_binomial")
     ]
-    rivals = "seasonal mean", "last value"
-    print_table("Forecasts", ["", "MAE", *rivals, "RMSE", *rivals, "coverage"], rows)
+    print_table("Forecasts", FORECASTS, rows)
+
+
+def winters(_):
+    origins = [year + week for year in (260, 312) for week in range(2, 20, 3)]
+    rows = [
+        _four_weeks_ahead("flu_germany", x, origins) for x in ("gaussian", "poisson")
+    ]
+    print_table("Two earlier winters", FORECASTS, rows)
 
 
 def glasgow(_):
@@ -118,7 +125,7 @@ def scaling(run):
 
 
 if __name__ == "__main__":
-    suites = gaps, forecasts, glasgow, against_botorch, evidence, scaling
+    suites = gaps, forecasts, winters, glasgow, against_botorch, evidence, scaling
     named = {suite.__name__: suite for suite in suites}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="+", choices=named)
