@@ -19,6 +19,9 @@ _MOST_MAPPED = 4e7
 _MOST_SPARSE_FLOPS = 2e11  # for a smoother model to be worth trying
 # With more rows the evidence seldom has two peaks, and starts are dear.
 MOST_FOR_RESTARTS = 500
+# A traced Periodic kernel has a fixed number of harmonics, which a line search can
+# outrun. With this few rows the Gram matrix is the safer way.
+MOST_FOR_DENSE_SEASONS = 2000
 # Observations between which the estimators try a learned filter, or a nonlinear kernel.
 FEWEST_FOR_LEARNED, MOST_FOR_NONLINEAR = 100, 4000
 

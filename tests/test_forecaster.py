@@ -17,7 +17,7 @@ from scipy.stats import norm
 from sklearn.exceptions import NotFittedError
 
 from gpjax_graph import Graph, TooLargeError, rules
-from gpjax_graph.estimators import GraphGPForecaster
+from gpjax_graph.estimators import GraphGPForecaster, dynamics
 from gpjax_graph.estimators.clocks import Clock
 from gpjax_graph.estimators.history import scales_of
 from gpjax_graph.latent.dense import covariance
@@ -273,6 +273,14 @@ def test_bad_questions():
     for name in "impute", "summary":
         with pytest.raises(NotFittedError):
             getattr(GraphGPForecaster(RING), name)()
+
+
+def test_too_long_a_table_is_refused_before_any_fit(memory_gb, monkeypatch):
+    memory_gb(2)
+    monkeypatch.setattr(dynamics, "optimised", None)
+    table = np.where(np.eye(2000, 200), np.nan, RNG.standard_normal((2000, 200)))
+    with pytest.raises(TooLargeError, match=r"200 vertices at 2,000 times.*at most 1"):
+        GraphGPForecaster(nx.path_graph(200)).fit(table)
 
 
 def test_plot_series():

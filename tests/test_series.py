@@ -96,6 +96,7 @@ def white_reads_its_columns(monkeypatch):
 def filtering(monkeypatch):
     """These problems are small enough for the Gram matrix."""
     monkeypatch.setattr(rules, "uses_kalman", lambda *_: True)
+    monkeypatch.setattr(rules, "MOST_FOR_DENSE_SEASONS", 0)
 
 
 def both(kernel, **options):
@@ -217,6 +218,12 @@ def test_a_season_that_is_too_sharp_is_refused():
     assert_close(weights(0.12).sum(), 1.0, 1e-6)
     with pytest.raises(RUNTIME, match=r"0\.12 or more"):
         weights(0.08).block_until_ready()
+
+
+def test_a_small_model_with_a_traced_season_takes_any_lengthscale():
+    data, models = data_at(complete()), both(rough() + season(0.05))
+    found, wanted = (value_and_gradient(negative_mll, x, data) for x in models)
+    assert_close(found, wanted, 1e-8)
 
 
 @pytest.mark.parametrize(

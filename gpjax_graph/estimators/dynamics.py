@@ -25,6 +25,7 @@ from gpjax_graph.fixed import Fixed
 from gpjax_graph.inference import GraphPrior
 from gpjax_graph.inference.newton import Effort
 from gpjax_graph.inference.parameters import Model
+from gpjax_graph.inference.plan import choose
 from gpjax_graph.inference.posterior import GraphPosterior
 from gpjax_graph.kernels import GraphKernel
 from gpjax_graph.laplacian import Laplacian
@@ -123,6 +124,8 @@ class Dynamics(NamedTuple):
         vertices = len(np.unique(data.X[:, 0]))
         if self.normalise == "mean" or not rules.is_dear_series(len(times), vertices):
             return climb(start, slice(None), 1e-5)
+        # What is too large as a whole is refused before any part of it is fitted.
+        choose(self.model(laplacian, design, start)[0].prior, data.X, False)
         length = max(len(times) // (16 * _STRETCHES), 12)
         # Multiples of the golden ratio fall at all phases of any season.
         places = np.arange(_STRETCHES) * (5**0.5 - 1) / 2 % 1 * (len(times) - length)

@@ -13,6 +13,7 @@ from gpjax_graph.bases.eigen import EigenBasis, levelled_basis
 from gpjax_graph.checks import is_traced
 from gpjax_graph.inference.terms import Terms, columns_of, is_graph_kernel, parts_of
 from gpjax_graph.kernels.base import graph_kernels_in
+from gpjax_graph.kernels.parameters import concrete_value
 from gpjax_graph.latent.series.processes import DEPTHS, MARKOV, harmonics_for
 from gpjax_graph.latent.series.terms import Term, columns_read, separate
 from gpjax_graph.linalg import kalman
@@ -31,6 +32,10 @@ class Separable(NamedTuple):
     def unmarkov(self) -> list[str]:
         kinds = (type(term.time) for term in self.factors if term.time is not None)
         return [kind.__name__ for kind in kinds if kind not in MARKOV]
+
+    def has_traced_season(self) -> bool:
+        seasons = (x for _, x in self.factors if type(x) is Periodic)
+        return any(concrete_value(x.lengthscale) is None for x in seasons)
 
     def states(self, vertices: int) -> int:
         return sum(
@@ -117,6 +122,8 @@ def series_solver(
         )
     if not jax.config.jax_enable_x64:
         return None, "The solvers for graph × time would do, but need 64-bit mode. "
+    if rows <= rules.MOST_FOR_DENSE_SEASONS and model.has_traced_season():
+        return None, ""
     if not (lacking := model.untable(complete, one_noise)):
         work = f"A kernel that is not Markov, at {times:,} times,"
         remedy = "Use Matern12, Matern32, Matern52 or Periodic in time."
@@ -131,7 +138,7 @@ def series_solver(
     states = model.states(vertices)
     size = kalman.stored_bytes(times, vertices, states)
     if not rules.uses_kalman(rows, times, vertices, states, size):
-        return None, ""
+        return None, table
     if size > memory_budget():
         most = max(
             count
