@@ -34,7 +34,7 @@ class Separable(NamedTuple):
         return [kind.__name__ for kind in kinds if kind not in MARKOV]
 
     def has_traced_season(self) -> bool:
-        seasons = (x for _, x in self.factors if type(x) is Periodic)
+        seasons = (x for _, x in self.factors if x and type(x) is Periodic)
         return any(concrete_value(x.lengthscale) is None for x in seasons)
 
     def states(self, vertices: int) -> int:
