@@ -1,5 +1,4 @@
 import functools
-import gc
 import os
 from pathlib import Path
 
@@ -16,8 +15,6 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("PJRT_NPROC", "1")
 # Tests run compiled code once, so optimising it only costs time.
 jax.config.update("jax_disable_most_optimizations", True)
-# Tracing makes many objects that live on, which the collector would keep revisiting.
-gc.set_threshold(100_000, 20, 100)
 
 
 def unless_nested(function=None, *, typechecker, check=jaxtyping.jaxtyped):
