@@ -53,9 +53,10 @@ class Dynamics(NamedTuple):
         complete = gaussian and int(seen.sum()) == times * size
         own = _SHARPEST_SEASON if complete else _BLUNT_SEASON
         depth = 4 + 2 * harmonics_at(own)
-        if not (period and rules.affords_own_seasons(times, vertices, depth, complete)):
-            return cls("mean" if complete else "vertex", period, None)
-        return cls("mean" if complete else "vertex", period, own)
+        afforded = period and rules.affords_own_seasons(
+            times, vertices, depth, complete
+        )
+        return cls("mean" if complete else "vertex", period, own if afforded else None)
 
     def model(
         self, laplacian: Laplacian, design: Design, values: Values

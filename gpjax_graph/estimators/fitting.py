@@ -29,6 +29,7 @@ Normalise = Literal["mean", "vertex"]
 Likelihood = Literal["gaussian", "student", "poisson", "negative_binomial", "binomial"]
 COUNTS = "poisson", "negative_binomial", "binomial"
 Values = dict[str, float]
+LEAST_NOISE = 2e-3  # of continuous readings, in units of their spread
 # Heavier tails would discard real readings, and follow the mode in place of the mean.
 _FEWEST_DEGREES = 4.0
 
@@ -174,11 +175,10 @@ def _renamed(path: str, terms: list[str]) -> str:
 
 def in_units(fitted: Fitted, scale: float, noise: float = 1.0) -> dict[str, Estimate]:
     """The parameters to show, for values that were divided by ``scale``."""
-    rows, known = (
-        {},
-        fitted.estimates
-        or {k: Estimate(v, np.nan, np.nan) for k, v in fitted.values.items()},
-    )
+    rows = {}
+    known = fitted.estimates or {
+        k: Estimate(v, np.nan, np.nan) for k, v in fitted.values.items()
+    }
     for name, (value, low, high, limit, _) in known.items():
         if name != "constant" and not name.startswith("weights"):
             unit = (

@@ -13,7 +13,7 @@ from gpjax_graph.checks import listing
 from gpjax_graph.estimators import panels
 from gpjax_graph.estimators.clocks import Clock
 from gpjax_graph.estimators.features import NO_COVARIATES, Covariates, standardised
-from gpjax_graph.estimators.fitting import COUNTS, Design, Likelihood
+from gpjax_graph.estimators.fitting import COUNTS, LEAST_NOISE, Design, Likelihood
 from gpjax_graph.estimators.outcomes import Outcome
 from gpjax_graph.estimators.panels import Grid, Panel, TableLike
 from gpjax_graph.graph import Graph
@@ -24,7 +24,7 @@ from gpjax_graph.typing import Given, Host
 Exposure: TypeAlias = Given[TableLike | None]
 Named: TypeAlias = Given[Mapping[Hashable, TableLike] | None]
 Cells: TypeAlias = Bool[Host, "T V"]
-_LEAST_NOISE, _FARTHEST = 2e-3, 1e4  # in units of a vertex's scale
+_FARTHEST = 1e4  # in units of a vertex's scale
 
 
 class Units(NamedTuple):
@@ -157,7 +157,7 @@ class History(NamedTuple):
         order = np.lexsort(x[:, :2].T)
         level = Outcome(kind).crude_level(y, amounts) if kind in COUNTS else 0.0
         trials = amounts[order] if kind == "binomial" else None
-        design = Design({}, len(self.covariates), kind, _LEAST_NOISE, level, trials)
+        design = Design({}, len(self.covariates), kind, LEAST_NOISE, level, trials)
         return design, gpx.Dataset(x[order], y[order, None])
 
 

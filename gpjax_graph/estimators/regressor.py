@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from gpjax_graph.checks import check_count, check_level, check_option
 from gpjax_graph.estimators import readings
 from gpjax_graph.estimators.base import GraphGP, Summary, in_64_bit, whole_or_not_at_all
-from gpjax_graph.estimators.fitting import COUNTS, Design, Likelihood
+from gpjax_graph.estimators.fitting import COUNTS, LEAST_NOISE, Design, Likelihood
 from gpjax_graph.estimators.outcomes import Outcome
 from gpjax_graph.estimators.readings import Numbers, Rows
 from gpjax_graph.graph import GraphLike, as_graph
@@ -144,7 +144,7 @@ class GraphGPRegressor(RegressorMixin, GraphGP):
             scale = (high - low) / 2.56 or scale
         self.y_mean_, self.y_scale_ = float(centre), float(scale)
         relative = weights / self._weight if np.ptp(weights) else None
-        design = Design({}, 0, self.likelihood, 2e-3, amounts=relative)
+        design = Design({}, 0, self.likelihood, LEAST_NOISE, amounts=relative)
         targets = (y[:, None] - centre) / scale
         self._fit(rows.graph, rows.positions, targets, design, varies)
         self.noise_std_ = self._fitted.values["noise"] * self._noise_unit() * scale

@@ -11,9 +11,10 @@ from gpjax_graph.bases import spectrum
 from gpjax_graph.bases.domain import StaticDomain
 from gpjax_graph.bases.eigen import EigenBasis, levelled_basis
 from gpjax_graph.checks import is_traced
-from gpjax_graph.inference.terms import Terms, columns_of, is_graph_kernel, parts_of
+from gpjax_graph.inference.terms import Terms, is_graph_kernel, parts_of
 from gpjax_graph.kernels.base import graph_kernels_in
 from gpjax_graph.kernels.parameters import concrete_value
+from gpjax_graph.latent.linear import columns_of
 from gpjax_graph.latent.series.processes import DEPTHS, MARKOV, harmonics_for
 from gpjax_graph.latent.series.terms import Term, columns_read, separate
 from gpjax_graph.linalg import kalman

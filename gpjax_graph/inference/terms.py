@@ -11,7 +11,7 @@ from jaxtyping import Float
 from gpjax_graph.bases.domain import StaticDomain
 from gpjax_graph.kernels.base import AbstractGraphKernel, graph_kernels_in
 from gpjax_graph.kernels.parameters import scalar
-from gpjax_graph.latent.linear import ONES
+from gpjax_graph.latent.linear import ONES, columns_of
 from gpjax_graph.linalg import dense
 from gpjax_graph.typing import Array
 
@@ -37,18 +37,6 @@ def core_of(kernel: AbstractKernel) -> list[AbstractKernel]:
     """The terms that no inputs could make cheap."""
     parts = parts_of(kernel)
     return [k for k in parts if type(k) not in (Linear, Constant, White)] or list(parts)
-
-
-def columns_of(kernel: AbstractKernel, width: int) -> tuple[int, ...]:
-    if type(kernel) is Constant:
-        return (ONES,)
-    try:
-        return tuple(np.arange(width)[kernel.active_dims].tolist())
-    except IndexError:
-        raise ValueError(
-            f"A {type(kernel).__name__} has active_dims={kernel.active_dims}, but the "
-            f"inputs have only {width} columns."
-        ) from None
 
 
 class Terms(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Self
 
 import equinox as eqx
 import numpy as np
+from gpjax.kernels.base import AbstractKernel, Constant
 from jaxtyping import Float, Num
 
 from gpjax_graph.latent.base import Factor, Field, Solution
@@ -12,6 +13,18 @@ from gpjax_graph.linalg import dense, host
 from gpjax_graph.typing import Array, Draws, Given, Key
 
 ONES = -1  # in place of a column of the inputs
+
+
+def columns_of(kernel: AbstractKernel, width: int) -> tuple[int, ...]:
+    if type(kernel) is Constant:
+        return (ONES,)
+    try:
+        return tuple(np.arange(width)[kernel.active_dims].tolist())
+    except IndexError:
+        raise ValueError(
+            f"A {type(kernel).__name__} has active_dims={kernel.active_dims}, but the "
+            f"inputs have only {width} columns."
+        ) from None
 
 
 def features_of(x: Num[Array, "k d"], columns: tuple[int, ...]) -> Float[Array, "k q"]:

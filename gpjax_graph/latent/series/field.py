@@ -64,7 +64,7 @@ class Series(Field):
         return totals.reshape(*shape, *values.shape[1:])
 
     def rows(self, table: Float[Array, "T N ..."]) -> Float[Array, "n ..."]:
-        return dense.take(table.reshape(-1, *table.shape[2:]), self.cells)
+        return _at(table, self.cells)
 
     def turned(self, table: Float[Array, "T N p"]) -> Float[Array, "T N p"]:
         return _mixed(self.basis.rows().T, table) if self.basis else table

@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from gpjax_graph.bases.eigen import EigenBasis
 from gpjax_graph.kernels.base import AbstractGraphKernel, graph_kernels_in
 from gpjax_graph.kernels.parameters import scalar
+from gpjax_graph.latent.linear import ONES, columns_of
 from gpjax_graph.typing import Array
 
 Vertices = Int[Array, " _"]
@@ -70,9 +71,7 @@ def _members(
 def columns_read(kernel: AbstractKernel, width: int) -> set[int]:
     if type(kernel) in (SumKernel, ProductKernel):
         return set().union(*(columns_read(x, width) for x in kernel.kernels))
-    if type(kernel) is Constant:
-        return set()
-    return set(np.arange(width)[kernel.active_dims].tolist())
+    return set(columns_of(kernel, width)) - {ONES}
 
 
 def _space(kernel: AbstractKernel, factor: Array) -> Space | None:
