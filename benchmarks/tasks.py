@@ -27,6 +27,28 @@ def demography_table(year=2012):
     return table.assign(election=(gop - dem) / (gop + dem))
 
 
+def community_edges(size, rng):
+    """Five per vertex, in groups of 200 with hubs; a fifth go to a random group."""
+    count, weights = 5 * size, np.arange(1, 201) ** -0.6
+    home, other = 200 * rng.integers(size // 200, size=(2, count))
+    ranks = rng.choice(200, (count, 2), p=weights / weights.sum())
+    ends = np.sort(np.c_[home, np.where(rng.random(count) < 0.2, other, home)] + ranks)
+    keys = np.unique((ends @ [size, 1])[ends[:, 0] < ends[:, 1]])
+    return np.c_[keys // size, keys % size]
+
+
+def mixture(size):
+    """Points in 30 dimensions from ten overlapping Gaussians, and which each is from."""
+    rng = np.random.default_rng(0)
+    centres, classes = 0.6 * rng.standard_normal((10, 30)), rng.integers(10, size=size)
+    return centres[classes] + rng.standard_normal((size, 30)), classes
+
+
+def neighbour_edges(nearest):
+    pairs = np.c_[np.repeat(np.arange(len(nearest)), nearest.shape[1]), nearest.ravel()]
+    return np.unique(np.sort(pairs), axis=0)
+
+
 def generated_edges(family, size):
     rng = np.random.default_rng(0)
     if family in ("grid", "streets"):
@@ -39,9 +61,14 @@ def generated_edges(family, size):
         return np.c_[rng.integers(np.arange(1, size)), np.arange(1, size)]
     if family == "knn":
         points = rng.random((size, 2))
-        nearest = KDTree(points).query(points, 6)[1][:, 1:]
-        pairs = np.c_[np.repeat(np.arange(size), 5), nearest.ravel()]
-        return np.unique(np.sort(pairs), axis=0)
+        return neighbour_edges(KDTree(points).query(points, 6)[1][:, 1:])
+    if family == "mixture":
+        from sklearn.neighbors import NearestNeighbors
+
+        search = NearestNeighbors().fit(mixture(size)[0].astype("f4"))
+        return neighbour_edges(search.kneighbors(None, 10, return_distance=False))
+    if family == "community":
+        return community_edges(size, rng)
     makers = {
         "barbell": lambda: nx.barbell_graph(size // 2, 0),
         "attachment": lambda: nx.barabasi_albert_graph(size, 2, seed=0),

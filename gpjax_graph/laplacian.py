@@ -110,6 +110,11 @@ class Laplacian:
         return self.resolution + 32 * EPSILON
 
     @functools.cached_property
+    def is_attractive(self) -> bool:
+        """Whether no entry off the diagonal is positive, as for any graph's."""
+        return bool((self.matrix.data > 0).sum() == (self.matrix.diagonal() > 0).sum())
+
+    @functools.cached_property
     def ignores_constants(self) -> bool:
         """Whether L 1 = 0, as for the unnormalised Laplacian."""
         sums = self.matrix @ np.ones(self.size)

@@ -1,6 +1,7 @@
 """The memory budget, and progress bars for long work."""
 
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -73,5 +74,8 @@ def _gigabytes(size: int | float) -> str:
 
 
 def progress(description: str, delay: int = 1, **options: object) -> tqdm:
-    """A bar that shows after ``delay`` seconds, only on a terminal."""
-    return tqdm(desc=description, disable=None, leave=False, delay=delay, **options)
+    """A bar that shows after ``delay`` seconds, only on a terminal or in a notebook."""
+    shown: dict[str, object] = {"disable": None}
+    if type(sys.stderr).__module__.startswith(("ipykernel", "marimo")):
+        shown = {"disable": False, "position": 0}  # a cell cannot move its cursor up
+    return tqdm(desc=description, leave=False, delay=delay, **shown, **options)

@@ -17,6 +17,9 @@ _SPARSE_HANDICAP = 200
 # Resolvents map every vertex at a cost per vertex and observation.
 _MOST_MAPPED = 4e7
 _MOST_SPARSE_FLOPS = 2e11  # for a smoother model to be worth trying
+# Operations of a factorisation per entry of L, beyond which products are far cheaper.
+_DENSE_FILL = 4e4
+_LARGEST_ORDERED, _FAST_MIXING = 100_000, 20_000  # vertices
 # With more rows the evidence seldom has two peaks, and starts are dear.
 MOST_FOR_RESTARTS = 500
 # A traced Periodic kernel has a fixed number of harmonics, which a line search can
@@ -58,6 +61,22 @@ def uses_precision(laplacian: Laplacian, smoothness: int) -> bool:
     return laplacian.size >= _SMALLEST_SPARSE and _beats_eigenpairs(
         laplacian, smoothness**2.0, smoothness**3.0
     )
+
+
+def uses_iterative(laplacian: Laplacian, smoothness: int, normalise: str) -> bool:
+    """Whether an exact method would not fit, or would cost far more."""
+    if not (jax.config.jax_enable_x64 and laplacian.is_attractive):
+        return False
+    if laplacian.size <= 2 * ALWAYS_EIGEN and spectrum.can_decompose(laplacian):
+        return False
+    # Ordering such a graph would take longer than solving it.
+    if laplacian.size > _LARGEST_ORDERED and structure.mixing(laplacian) > _FAST_MIXING:
+        return True
+    if structure.factor_bytes(laplacian, smoothness**2.0) > memory_budget():
+        return True
+    # Each vertex's prior variance takes hundreds of draws, at several lengthscales.
+    flops = structure.factor_flops(laplacian) / (100 if normalise == "vertex" else 1)
+    return smoothness**3 * flops > 1e10 and flops > _DENSE_FILL * laplacian.matrix.nnz
 
 
 def affords_restarts(rows: int, factorised: int) -> bool:

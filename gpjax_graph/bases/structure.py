@@ -1,5 +1,9 @@
 """The elimination order of a Laplacian, which all sparse methods share."""
 
+import math
+
+import numpy as np
+
 from gpjax_graph.laplacian import NOT_SEMIDEFINITE, Laplacian
 from gpjax_graph.linalg.sparse.factor import SparseFactor
 from gpjax_graph.linalg.sparse.fronts import Fronts, factor_numbers
@@ -7,8 +11,8 @@ from gpjax_graph.linalg.sparse.ordering import Elimination, eliminate
 from gpjax_graph.resources import require_memory
 
 _NO_SEPARATORS = (
-    "The graph has no small separators. Use a lower smoothness or a sparser graph, or, "
-    "on up to some 20,000 vertices, basis='eigen'."
+    "The graph has no small separators. Let GraphPrior take its iterative solver, with "
+    "smoothness=Fixed(1) or Fixed(2); or, on up to some 20,000 vertices, basis='eigen'."
 )
 
 
@@ -19,6 +23,26 @@ def factor_bytes(laplacian: Laplacian, width: float = 1.0) -> float:
 
 def factor_flops(laplacian: Laplacian) -> float:
     return laplacian.derived(_cost)[1]
+
+
+def mixing(laplacian: Laplacian) -> float:
+    """Over how many vertices a short random walk spreads, from a typical one.
+
+    It avoids the hubs, which an ordering leaves to the end at no cost. A graph on which
+    it still spreads widely has no small separators.
+    """
+    return laplacian.derived(_mixing)
+
+
+def _mixing(laplacian: Laplacian) -> float:
+    pattern, size = laplacian.matrix.astype(bool).astype("f4"), laplacian.size
+    degrees = np.diff(pattern.indptr)
+    kept = (degrees <= np.sort(degrees)[-math.isqrt(size)]).astype("f4")
+    shares = 0.8 * kept / np.maximum(pattern @ kept, 1)
+    x = kept * np.random.default_rng(0).standard_normal(size, "f4")
+    for _ in range(25):
+        x = 0.2 * x + shares * (pattern @ x)
+    return float(0.45 / np.median(x**2))  # 0.45 is the median of a squared normal
 
 
 def fronts(laplacian: Laplacian, width: float = 1.0) -> Fronts:

@@ -26,6 +26,7 @@ from gpjax_graph.estimators.migrations import upgraded
 from gpjax_graph.estimators.search import Choices, Search
 from gpjax_graph.graph import Graph, GraphLike
 from gpjax_graph.inference.parameters import Model
+from gpjax_graph.inference.plan import SOLVERS, SPARSE, Solver
 from gpjax_graph.inference.posterior import GraphPosterior
 from gpjax_graph.inference.prior import condition
 from gpjax_graph.inference.result import Estimate, table
@@ -100,7 +101,7 @@ class GraphGP(Estimator):
         kernel: ``"matern"``, ``"learned"``, or ``"auto"`` to choose by evidence.
         normalise: ``"mean"``, ``"vertex"``, or ``"auto"`` likewise.
         smoothness: A fixed number, or ``"auto"`` to fit it.
-        solver: ``"auto"``, ``"spectral"`` or ``"precision"``.
+        solver: ``"auto"``, ``"spectral"``, ``"precision"`` or ``"iterative"``.
         max_iter: The most evaluations of the evidence per candidate model.
     """
 
@@ -116,7 +117,7 @@ class GraphGP(Estimator):
         kernel: Given[Literal["auto", "matern", "learned"]] = "auto",
         normalise: Given[Literal["auto", "mean", "vertex"]] = "auto",
         smoothness: Given[float | Literal["auto"]] = "auto",
-        solver: Given[Literal["auto", "spectral", "precision"]] = "auto",
+        solver: Given[Solver] = "auto",
         max_iter: Given[int] = 200,
     ) -> None:
         self.graph = graph
@@ -142,7 +143,7 @@ class GraphGP(Estimator):
     def _choices(self) -> Choices:
         check_option("kernel", self.kernel, ("auto", "matern", "learned"))
         check_option("normalise", self.normalise, ("auto", "mean", "vertex"))
-        check_option("solver", self.solver, ("auto", "spectral", "precision"))
+        check_option("solver", self.solver, SOLVERS)
         nu = None if isinstance(self.smoothness, str) else self.smoothness
         if self.smoothness != "auto" and not (
             isinstance(nu, numbers.Real) and 0 < nu < np.inf
@@ -151,7 +152,7 @@ class GraphGP(Estimator):
                 "smoothness must be 'auto' or a positive number; got "
                 f"{self.smoothness!r}."
             )
-        if self.kernel == "learned" and (nu or self.solver == "precision"):
+        if self.kernel == "learned" and (nu or self.solver in SPARSE):
             raise ValueError(
                 "kernel='learned' has no smoothness and no precision matrix; leave "
                 "smoothness and solver at 'auto'."

@@ -17,6 +17,7 @@ from gpjax_graph.estimators.base import GraphGP, Summary, in_64_bit, whole_or_no
 from gpjax_graph.estimators.fitting import Design
 from gpjax_graph.estimators.readings import Rows
 from gpjax_graph.graph import GraphLike, as_graph
+from gpjax_graph.inference.plan import Solver
 from gpjax_graph.inference.result import Estimate
 from gpjax_graph.labels import distinct
 from gpjax_graph.typing import Given, Host, Labelled, PerVertex
@@ -51,7 +52,7 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
         kernel: Given[Literal["auto", "matern", "learned"]] = "auto",
         normalise: Given[Literal["auto", "mean", "vertex"]] = "auto",
         smoothness: Given[float | Literal["auto"]] = "auto",
-        solver: Given[Literal["auto", "spectral", "precision"]] = "auto",
+        solver: Given[Solver] = "auto",
         max_iter: Given[int] = 200,
     ) -> None:
         super().__init__(

@@ -18,6 +18,7 @@ from gpjax_graph.inference import GraphPrior
 from gpjax_graph.inference.fit import fit_with
 from gpjax_graph.inference.newton import Effort
 from gpjax_graph.inference.parameters import Model
+from gpjax_graph.inference.plan import Solver
 from gpjax_graph.inference.posterior import GraphPosterior
 from gpjax_graph.inference.result import Estimate
 from gpjax_graph.kernels import GraphKernel, LearnedKernel
@@ -37,7 +38,7 @@ _FEWEST_DEGREES = 4.0
 class Structure(NamedTuple):
     normalise: Normalise
     smoothness: float | None  # None to fit it
-    solver: Literal["auto", "spectral", "precision"]
+    solver: Solver
     learned: bool = False
     independent: bool = False  # an effect per vertex
     nonlinear: bool = False  # a kernel on the own features

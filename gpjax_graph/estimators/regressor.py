@@ -20,6 +20,7 @@ from gpjax_graph.estimators.fitting import COUNTS, LEAST_NOISE, Design, Likeliho
 from gpjax_graph.estimators.outcomes import Outcome
 from gpjax_graph.estimators.readings import Numbers, Rows
 from gpjax_graph.graph import GraphLike, as_graph
+from gpjax_graph.inference.plan import Solver
 from gpjax_graph.inference.result import Estimate
 from gpjax_graph.inference.sites import check_outcomes
 from gpjax_graph.likelihoods import Binomial
@@ -57,7 +58,7 @@ class GraphGPRegressor(RegressorMixin, GraphGP):
         kernel: Given[Literal["auto", "matern", "learned"]] = "auto",
         normalise: Given[Literal["auto", "mean", "vertex"]] = "auto",
         smoothness: Given[float | Literal["auto"]] = "auto",
-        solver: Given[Literal["auto", "spectral", "precision"]] = "auto",
+        solver: Given[Solver] = "auto",
         max_iter: Given[int] = 200,
     ) -> None:
         super().__init__(

@@ -6,6 +6,7 @@ import gpjax as gpx
 import numpy as np
 
 from gpjax_graph import rules
+from gpjax_graph.checks import OutOfRangeError
 from gpjax_graph.estimators.fitting import (
     COUNTS,
     Design,
@@ -18,6 +19,7 @@ from gpjax_graph.estimators.fitting import (
 )
 from gpjax_graph.graph import Graph
 from gpjax_graph.inference.newton import TOLERANCE, Effort
+from gpjax_graph.inference.plan import SPARSE, Solver
 from gpjax_graph.inference.prior import condition
 from gpjax_graph.laplacian import Laplacian, normalised
 
@@ -30,7 +32,7 @@ class Choices(NamedTuple):
     kernel: Literal["auto", "matern", "learned"]
     normalise: Normalise | Literal["auto"]
     smoothness: float | None
-    solver: Literal["auto", "spectral", "precision"]
+    solver: Solver
     max_iter: int
 
 
@@ -45,6 +47,12 @@ class Search:
     ) -> None:
         self.graph, self.laplacian, self.design = graph, laplacian, design
         self.data, self.choices, self.evaluations = data, choices, 0
+        self.iterates = choices.solver == "iterative" or (
+            choices.solver == "auto"
+            and choices.kernel != "learned"
+            and choices.smoothness in (None, 1, 2, 3)
+            and rules.uses_iterative(laplacian, int(choices.smoothness or 1), "mean")
+        )
 
     def laplacian_of(self, structure: Structure) -> Laplacian:
         return normalised(self.graph) if structure.learned else self.laplacian
@@ -58,7 +66,8 @@ class Search:
     ) -> Fitted:
         # Otherwise steps are dear, and 0.05 nats are a third of a standard error.
         tolerance = TOLERANCE if self._is_small(structure) else 0.05
-        if structure.learned or structure.nonlinear:
+        classes = self.iterates and self.data.y.shape[1] > 1
+        if structure.learned or structure.nonlinear or classes:
             # These only predict, and can creep on for long without predicting better.
             tolerance = max(tolerance, self.data.n / 2000)
         effort = Effort(self.choices.max_iter, True, tolerance, floor)
@@ -72,12 +81,17 @@ class Search:
         self, old: Fitted, new: Structure, start: Values, margin: float
     ) -> Fitted:
         """The new structure must raise the evidence by more than ``margin``."""
-        found = self._try(new, start, old.evidence + margin)
+        try:
+            found = self._try(new, start, old.evidence + margin)
+        except OutOfRangeError:  # as when products cannot solve a smoother model
+            return old
         return found if found.evidence > old.evidence + margin else old
 
     def _normalisations(self) -> list[Normalise]:
         if self.choices.normalise != "auto":
             return [self.choices.normalise]
+        if self.iterates:
+            return ["mean"]  # the other would cost many times more
         if self.design.likelihood in COUNTS and not self.laplacian.components.any():
             return ["mean"]  # the BYM model
         if self._nonlinear and self.data.n > rules.MOST_FOR_RESTARTS:
@@ -99,6 +113,8 @@ class Search:
         """What to try in turn, and whether a sparse factor may solve those."""
         _, _, nu, solver, _ = self.choices
         wholes = rules.whole_smoothnesses(self.laplacian, self.data.n)
+        if self.iterates:
+            return [nu] if nu else [1, 2], True
         if solver == "precision" or (self.design.likelihood in COUNTS and not wholes):
             wholes = [1, 2, 3]
         elif solver == "spectral":
@@ -149,7 +165,7 @@ class Search:
             best = self._matern()
         if (
             (kernel, nu, self.design.likelihood) == ("auto", None, "gaussian")
-            and solver != "precision"
+            and solver not in SPARSE
             and self.laplacian.size <= rules.ALWAYS_EIGEN
             and self.data.n >= rules.FEWEST_FOR_LEARNED
         ):

@@ -41,6 +41,9 @@ class Solved(NamedTuple):
         residual, alpha, _ = self.solution
         return log_density(self.factor.logdet, (residual * alpha).sum(), alpha.shape)
 
+    def evidence_error(self) -> Scalar:
+        return self.solution.alpha.shape[1] * self.factor.logdet_error() / 2
+
     def left_out(self) -> tuple[Float[Array, "n p"], Float[Array, " n"]]:
         """Each residual minus its mean given the others, and that error's variance."""
         precision = self.factor.inverse_diagonal()

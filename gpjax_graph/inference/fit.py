@@ -1,5 +1,7 @@
 """``gpjax_graph.fit``."""
 
+import math
+
 import equinox as eqx
 import gpjax as gpx
 import jax
@@ -18,8 +20,11 @@ from gpjax_graph.inference.result import FitResult, estimates
 from gpjax_graph.inference.terms import core_of
 from gpjax_graph.kernels.family import with_smoothness
 from gpjax_graph.linalg import dense
+from gpjax_graph.linalg.iterative.columns import WIDTH
 from gpjax_graph.resources import require_memory
 from gpjax_graph.typing import Given
+
+_ESTIMATED = 0.02  # nats: a fifth of a standard error, below what simulation adds
 
 
 def fit(
@@ -65,15 +70,20 @@ def fit_with(
         scales = starts.scales_of(model, x, y)
         size = core_of(model.prior.kernel)[0].num_vertex if plan.smoothness else 0
         restart = effort.restart and rules.affords_restarts(len(x), size)
+        working, noise = plan._replace(brief=not restart), 0.0
+        if plan.is_estimated:
+            effort = effort._replace(tolerance=max(effort.tolerance, _ESTIMATED))
+            # Simulation need not be far more exact than the climb.
+            blocks = min(plan.blocks, math.ceil(0.05 * plan.blocks / effort.tolerance))
+            working = plan._replace(rough=True, blocks=blocks)
+            restart, noise = False, y.shape[1] / (WIDTH * blocks)
         (own, box), *others = (
-            starts.start_and_box(
-                parameters, model, 1.0 * x, scales, guess, plan.smoothness
-            )
+            starts.start_and_box(parameters, model, 1.0 * x, scales, guess, plan)
             for guess in starts.GUESSES[: None if restart else 1]
         )
         points = [own, *([box.centre] * bool(others)), *(b.centre for _, b in others)]
         kind = Evidence if first.is_gaussian else ApproximateEvidence
-        objective = kind(parameters, plan._replace(brief=not restart), x, y, box.reach)
+        objective = kind(parameters, working, x, y, box.reach)
         distinct = {point.tobytes(): point for point in points}.values()
         best, evaluations = maximise(objective, box, distinct, effort)
         if not np.isfinite(best.value):
@@ -81,7 +91,10 @@ def fit_with(
                 "The evidence is not finite at any starting point. Check the inputs "
                 "and the frozen parameters, or raise the prior's jitter."
             )
-        fitted, table = parameters.wrapped(best.point), estimates(parameters, best)
+        fitted, table = (
+            parameters.wrapped(best.point),
+            estimates(parameters, best, noise),
+        )
         found = objective.finished(best.point)
     posterior = checked_posterior(fitted, data)
     if getattr(model.prior.kernel, "num_outputs", 1) > 1:

@@ -1,10 +1,13 @@
 """The evidence as a function of a model's parameters, with slope and curvature."""
 
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 from gpjax.kernels.multioutput.base import MultiOutputKernel
-from jaxtyping import Num
+from jaxtyping import Float, Num
 
 from gpjax_graph.checks import OutOfRangeError
 from gpjax_graph.inference import propagation
@@ -21,7 +24,7 @@ from gpjax_graph.inference.parameters import Parameters
 from gpjax_graph.inference.plan import Plan
 from gpjax_graph.inference.propagation import Sweep
 from gpjax_graph.inference.sites import Normal, Rule, rule_for
-from gpjax_graph.latent.base import Field, is_still
+from gpjax_graph.latent.base import Factor, Field, is_still
 from gpjax_graph.linalg import dense
 from gpjax_graph.typing import Array, Host
 
@@ -45,6 +48,30 @@ def _overlap(step: Array, slope: Array) -> float:
     return float(dense.namespace(step, slope).einsum(f"{axes},{axes}", step, slope))
 
 
+def _information(
+    factor: Factor, changes: Float[Host, "n p k"], rough: bool
+) -> Float[Host, "k k"]:
+    """vᵢᵀ Σ⁻¹ vⱼ. Rough solves would lose the differences between alike columns."""
+    flat, mixing = changes.reshape(-1, changes.shape[2]), np.eye(changes.shape[2])
+    if rough:
+        flat, mixing = scipy.linalg.qr(flat, mode="economic", check_finite=False)
+    solves = np.asarray(factor.solve(flat.reshape(len(changes), -1)).alpha)
+    return mixing.T @ np.einsum("ni,nj->ij", flat, solves.reshape(flat.shape)) @ mixing
+
+
+def _solved(last: Solved | Sweep) -> Solved:
+    return last.solved if isinstance(last, Sweep) else last
+
+
+class _Top(NamedTuple):
+    """The highest point so far."""
+
+    at: Vector
+    value: float
+    gradient: Vector | None = None  # these two only where the evidence is an estimate
+    error: float = 0.0
+
+
 class Evidence:
     """Under Gaussian noise. Nothing is compiled, so a first fit is as quick as any.
 
@@ -65,6 +92,7 @@ class Evidence:
         self.at: Vector | None = None
         self.last: Solved | Sweep | None = None
         self.failure: OutOfRangeError | None = None
+        self.top: _Top | None = None
 
     def _field(self, at: Vector, near: Field | None = None) -> Field:
         return self.plan.field(self.parameters.plain(at).prior.kernel, self.x, near)
@@ -89,14 +117,42 @@ class Evidence:
         self.at = self.last = None  # so that two factors are never held at once
         try:
             self.at, self.last = at, self._solve(at)
+            found, slopes = self._height(at, self.last)
+            if found.value > (self.top.value if self.top else -np.inf):
+                self._keep(found, slopes)
         except OutOfRangeError as error:
+            if self.failure and self.plan.is_estimated:  # each failure is slow
+                raise
             self.failure = error
             return -np.inf, self._slopes
-        return float(np.nan_to_num(self.last.evidence(), nan=-np.inf)), self._slopes
+        return found.value, slopes
+
+    def _height(
+        self, at: Vector, last: Solved | Sweep
+    ) -> tuple[_Top, Callable[[], Slopes]]:
+        """Over a short step an estimate is too noisy, so the slopes are integrated."""
+        top, slopes = self.top, functools.cache(self._slopes)
+        if top and top.gradient is not None and self._expected(at) < 10 * top.error:
+            gain = (top.gradient + slopes()[0]) @ (at - top.at) / 2
+            return top._replace(at=at, value=top.value + float(gain)), slopes
+        value = float(np.nan_to_num(last.evidence(), nan=-np.inf))
+        error = _solved(last).evidence_error()
+        return _Top(at, value, None, float(error)), slopes
+
+    def _expected(self, at: Vector) -> float:
+        """About how far the evidence is from its highest so far."""
+        assert self.top and self.top.gradient is not None
+        return abs(float(self.top.gradient @ (at - self.top.at))) / 2
+
+    def _keep(self, top: _Top, slopes: Callable[[], Slopes]) -> None:
+        self.top = top._replace(gradient=slopes()[0]) if self.plan.is_estimated else top
 
     def finished(self, at: Vector) -> Solved | Sweep | None:
         """The factor at the point where the fit ended, if that is at hand."""
-        return self.last if self.at is at else None
+        if not self.plan.rough:
+            return self.last if self.at is at else None
+        self.plan, self.last = self.plan._replace(rough=False), None
+        return self._solve(at)
 
     def _in_likelihood(
         self, moved: Vector, step: float, slopes: Problem
@@ -113,7 +169,7 @@ class Evidence:
         """
         assert self.at is not None and self.last is not None
         at, last = self.at, self.last
-        solved = last.solved if isinstance(last, Sweep) else last
+        solved = _solved(last)
         (field, _, _), factor, solution = solved
         slopes, rebuild = solved.slopes(), rebuilder(field)
         (gradient, floor, in_mean), columns = np.zeros((3, len(at))), []
@@ -135,9 +191,7 @@ class Evidence:
                     gradient[k], in_mean[k] = _overlap(column, solution.alpha), 1
                     column = 2**0.5 * column
                 columns.append(np.asarray(column))
-        changes = np.stack(columns, axis=-1)
-        solves = np.asarray(factor.solve(changes.reshape(len(changes), -1)).alpha)
-        information = np.einsum("npi,npj->ij", changes, solves.reshape(changes.shape))
+        information = _information(factor, np.stack(columns, axis=-1), self.plan.rough)
         # The mean and the covariance carry no information about each other.
         information = (information + information.T) / 4 * (in_mean[:, None] == in_mean)
         np.fill_diagonal(information, np.maximum(information.diagonal(), floor))
@@ -161,7 +215,6 @@ class ApproximateEvidence(Evidence):
     """
 
     _sites: Normal | None = None
-    _best = -np.inf
 
     def _rule(self, at: Vector) -> Rule:
         return rule_for(self.parameters.plain(at).likelihood, self.y)
@@ -171,22 +224,25 @@ class ApproximateEvidence(Evidence):
         sites = self._sites or propagation.first_sites(parts[2], parts[1])
 
         def slack(last: Sweep) -> float:
-            gap = (
-                abs(float(last.evidence()) - self._best)
-                if self._sites
-                else 0.01 * len(self.y)
-            )
-            return max(0.03 * float(gap), TOLERANCE / 10)
+            gap = 0.01 * len(self.y)
+            if self.top and self.plan.is_estimated:
+                gap = self._expected(at)
+            elif self.top:
+                gap = abs(float(last.evidence()) - self.top.value)
+            return max(0.03 * gap, TOLERANCE / 10)
 
-        last = propagation.converge(*parts, sites, slack)
-        if last.evidence() > self._best:
-            self._sites, self._best = last.better, float(last.evidence())
-        return last
+        return propagation.converge(*parts, sites, self.plan.site_tolerance, slack)
+
+    def _keep(self, top: _Top, slopes: Callable[[], Slopes]) -> None:
+        assert isinstance(self.last, Sweep)
+        super()._keep(top, slopes)
+        self._sites = self.last.better
 
     def finished(self, at: Vector) -> Sweep:
-        parts, self.last = (self._field(at), self._mean(at), self._rule(at)), None
+        self.plan, self.last = self.plan._replace(rough=False), None
+        parts = self._field(at), self._mean(at), self._rule(at)
         assert self._sites is not None
-        return propagation.converge(*parts, self._sites)
+        return propagation.converge(*parts, self._sites, self.plan.site_tolerance)
 
     def _in_likelihood(
         self, moved: Vector, step: float, slopes: Problem

@@ -1,6 +1,6 @@
 """Reads a model's structure, applies the rules, and builds the chosen field."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import gpjax as gpx
 import numpy as np
@@ -13,16 +13,19 @@ from gpjax_graph.inference import separable
 from gpjax_graph.inference.terms import Terms, is_graph_kernel, parts_of, split
 from gpjax_graph.kernels import GraphKernel, LearnedKernel
 from gpjax_graph.kernels.parameters import frozen_whole_value, scalar
-from gpjax_graph.latent import dense, eigen
+from gpjax_graph.laplacian import Laplacian
+from gpjax_graph.latent import dense, eigen, iterative, precision
 from gpjax_graph.latent.base import Field, Source
 from gpjax_graph.latent.gram import BasisGram, GramField
 from gpjax_graph.latent.linear import Linear
-from gpjax_graph.latent.precision import precision_field
 from gpjax_graph.latent.scaled import Scaled, ScaledGram
 from gpjax_graph.latent.series.field import Series, series_field
 from gpjax_graph.latent.white import White, first_equal
 from gpjax_graph.resources import require_memory
 from gpjax_graph.typing import Array
+
+Solver = Literal["auto", "spectral", "precision", "iterative"]
+SOLVERS, SPARSE = get_args(Solver), ("precision", "iterative")
 
 
 class Plan(NamedTuple):
@@ -30,15 +33,34 @@ class Plan(NamedTuple):
 
     solver: str
     terms: Terms
-    smoothness: int = 0  # for the precision solver
+    smoothness: int = 0  # for the precision and iterative solvers
     even: bool = False  # whether all rows share their noise and scale
     brief: bool = False  # whether too few fields follow to repay stored Gram blocks
     columns: tuple[int, int] = (0, 1)  # of the vertex and the time, in a series
+    blocks: int = 1  # of simulated data sets, in the iterative solver's gradient
+    rough: bool = False  # whether its solves need only be good enough for a fit
+
+    @property
+    def is_estimated(self) -> bool:
+        return self.solver == "iterative"
+
+    @property
+    def site_tolerance(self) -> float:
+        """Of a change in any row's marginal, in its standard deviations."""
+        return 3e-3 if self.is_estimated else 1e-5
 
     @property
     def hosted(self) -> bool:
         """Whether its factor runs on NumPy alone, as a host callback must."""
-        return self.solver not in separable.SOLVERS
+        return self.solver not in (*separable.SOLVERS, "iterative")
+
+    def longest_lengthscale(self, laplacian: Laplacian) -> float:
+        solver = iterative if self.is_estimated else precision
+        return (
+            solver.longest_lengthscale(laplacian, self.smoothness)
+            if self.smoothness
+            else np.inf
+        )
 
     def field(
         self, kernel: AbstractKernel, x: Array, near: Field | None = None
@@ -74,7 +96,10 @@ class Plan(NamedTuple):
     def _graph_field(self, source: Source) -> Field:
         field: Field
         if self.solver == "precision":
-            field = precision_field(source, self.smoothness)
+            field = precision.precision_field(source, self.smoothness)
+        elif self.solver == "iterative":
+            options = self.smoothness, self.blocks, self.rough
+            field = iterative.iterative_field(source, *options)
         else:
             field = self._basis_gram(source, self.solver == "resolvent")
             c, vertices = field.coefficients, field.vertices
@@ -120,19 +145,19 @@ def _parts_within(field: Field | None) -> list[Field]:
     )
 
 
-def choose(prior: gpx.Prior, x: Array, one_noise: bool) -> Plan:
+def choose(prior: gpx.Prior, x: Array, one_noise: bool, signals: int) -> Plan:
     """The plan for these rows, or an error if none would fit in memory."""
     rows, terms = len(x), split(prior.kernel, x.shape)
     core = [parts_of(prior.kernel)[k] for k in terms.core]
-    if smoothness := precision_smoothness(prior, core):
-        return Plan("precision", terms, smoothness)
+    if sparse := sparse_solver(prior, core):
+        return Plan(sparse[0], terms, sparse[1], blocks=-(-signals // 2))
     remedy = ""
     if series := separable.recognise(prior.kernel, terms, x.shape[1]):
         solver, remedy = separable.series_solver(series, x, one_noise)
         if solver:
             return Plan(solver, series.terms, columns=series.columns)
-    elif obstacle := precision_obstacle(core):
-        remedy = f"The precision solver would do, but needs {obstacle}. "
+    elif obstacle := sparse_obstacle(core):
+        remedy = f"A sparse solver would do, but needs {obstacle}. "
     if len(core) > 1 or not is_graph_kernel(kernel := core[0]):
         plan = Plan("dense", terms)
     elif kernel.domain.uses_resolvents(rows):
@@ -154,8 +179,8 @@ def choose(prior: gpx.Prior, x: Array, one_noise: bool) -> Plan:
     return plan
 
 
-def precision_obstacle(core: list[AbstractKernel]) -> str | None:
-    """What the precision solver needs that these terms lack, if anything."""
+def sparse_obstacle(core: list[AbstractKernel]) -> str | None:
+    """What the precision and iterative solvers need that these terms lack."""
     line, kernel = "kernel = GraphKernel(graph, smoothness=Fixed(2))", core[0]
     if len(core) > 1 or type(kernel) is not GraphKernel or not is_graph_kernel(kernel):
         return (
@@ -169,17 +194,32 @@ def precision_obstacle(core: list[AbstractKernel]) -> str | None:
     return None
 
 
-def precision_smoothness(prior: gpx.Prior, core: list[AbstractKernel]) -> int | None:
-    """The smoothness if the precision solver is to be used."""
-    obstacle = precision_obstacle(core)
-    if obstacle and prior.solver == "precision":
-        raise ValueError(f"solver='precision' needs {obstacle}")
-    if obstacle or prior.solver == "spectral":
+def check_forced(solver: str, core: list[AbstractKernel]) -> None:
+    if solver in SPARSE and (obstacle := sparse_obstacle(core)):
+        raise ValueError(f"solver={solver!r} needs {obstacle}")
+    if solver == "iterative" and not core[0].domain.laplacian.is_attractive:
+        raise ValueError(
+            "solver='iterative' needs a Laplacian with no positive entry off its "
+            "diagonal. Use solver='precision'."
+        )
+
+
+def sparse_solver(
+    prior: gpx.Prior, core: list[AbstractKernel]
+) -> tuple[str, int] | None:
+    """Its name and the smoothness, if the precision or iterative solver is to be used."""
+    check_forced(solver := prior.solver, core)
+    if solver == "spectral" or sparse_obstacle(core):
         return None
     smoothness, domain = frozen_whole_value(core[0].smoothness) or 0, core[0].domain
-    if prior.solver == "auto" and not (
-        domain.basis == "auto" and rules.uses_precision(domain.laplacian, smoothness)
-    ):
-        return None
-    require_x64("The precision solver")
-    return smoothness
+    if solver == "auto":
+        if domain.basis != "auto":
+            return None
+        if rules.uses_iterative(domain.laplacian, smoothness, core[0].normalise):
+            solver = "iterative"
+        elif rules.uses_precision(domain.laplacian, smoothness):
+            solver = "precision"
+        else:
+            return None
+    require_x64(f"The {solver} solver")
+    return solver, smoothness

@@ -19,7 +19,6 @@ from gpjax_graph.inference import evidence
 from gpjax_graph.inference.evidence import Problem, Solved, mean_at
 from gpjax_graph.inference.plan import Plan, choose
 from gpjax_graph.inference.propagation import (
-    TOLERANCE,
     Sweep,
     converge,
     first_sites,
@@ -65,7 +64,12 @@ class GraphPosterior(Posterior):
     def plan(self) -> Plan:
         plain = type(self.likelihood) is gpx.likelihoods.Gaussian
         one_noise = plain and np.size(dense.plain(self.likelihood.obs_stddev)) == 1
-        return choose(self.prior, dense.plain(self.train_data.X), one_noise)
+        return choose(
+            self.prior,
+            dense.plain(self.train_data.X),
+            one_noise,
+            self.train_data.y.shape[1],
+        )
 
     @dense.lazy
     def _parts(self) -> tuple[Field, Float[Array, "n #p"], Num[Array, "n p"]]:
@@ -81,7 +85,9 @@ class GraphPosterior(Posterior):
         """The converged sites of a likelihood that is not Gaussian."""
         field, mean, y = self._parts
         rule = rule_for(self.likelihood, y)
-        last = converge(field, mean, rule, first_sites(rule, mean))
+        last = converge(
+            field, mean, rule, first_sites(rule, mean), self.plan.site_tolerance
+        )
         if not is_traced(last.changes) and len(rows := self._unsettled(last)):
             warn(
                 f"The sites of rows {listing(rows.tolist())} did not converge, so this "
@@ -91,9 +97,8 @@ class GraphPosterior(Posterior):
             )
         return last
 
-    @staticmethod
-    def _unsettled(last: Sweep) -> Int[Host, " k"]:
-        return np.flatnonzero(~(np.asarray(last.changes) <= TOLERANCE))
+    def _unsettled(self, last: Sweep) -> Int[Host, " k"]:
+        return np.flatnonzero(~(np.asarray(last.changes) <= self.plan.site_tolerance))
 
     @property
     def unconverged(self) -> Int[Host, " k"]:
@@ -193,6 +198,11 @@ class GraphPosterior(Posterior):
             )
         return evidence.traced_evidence(problem, self.plan.hosted)
 
+    @property
+    def evidence_error(self) -> Float[Array, ""]:
+        """The evidence's Monte Carlo standard error: 0 unless the solver is iterative."""
+        return dense.exported(self.solved.evidence_error())
+
     def _approximate_evidence(self) -> Float[Array, ""]:
         if not is_traced((last := self.sweep).sites):
             return dense.exported(last.evidence())
@@ -202,7 +212,7 @@ class GraphPosterior(Posterior):
             problem_of(field, mean, sites), self.plan.hosted
         )
         value += rule_for(self.likelihood, y).refine(cavity, sites)[1].sum()
-        return jnp.where(last.changes.max() <= TOLERANCE, value, jnp.nan)
+        return jnp.where(last.changes.max() <= self.plan.site_tolerance, value, jnp.nan)
 
     def loo(self) -> Float[Array, " np"]:
         """Each observation's log density given all the others."""

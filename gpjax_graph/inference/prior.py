@@ -1,7 +1,5 @@
 """GraphPrior and its model, which plug the solvers into GPJax."""
 
-from typing import Literal
-
 import equinox as eqx
 import gpjax as gpx
 import numpy as np
@@ -33,8 +31,9 @@ class GraphPrior(gpx.Prior):
     """A ``gpx.Prior`` that uses the graph's structure in ``fit`` and ``condition``.
 
     ``solver`` is ``"auto"`` to choose by size, ``"spectral"`` for eigenpairs or
-    resolvents, or ``"precision"`` for the sparse precision matrix. With Gaussian noise,
-    GPJax's own objectives and fitters use it too.
+    resolvents, ``"precision"`` to factorise the sparse precision matrix, or
+    ``"iterative"`` to only multiply by it. With Gaussian noise, GPJax's own objectives
+    and fitters use it too.
     """
 
     solver: str = eqx.field(static=True, default="auto")
@@ -44,15 +43,12 @@ class GraphPrior(gpx.Prior):
         kernel: AbstractKernel,
         mean_function: AbstractMeanFunction,
         jitter: Given[float] = 1e-6,
-        solver: Given[Literal["auto", "spectral", "precision"]] = "auto",
+        solver: Given[plan.Solver] = "auto",
     ) -> None:
-        check_option("solver", solver, ("auto", "spectral", "precision"))
+        check_option("solver", solver, plan.SOLVERS)
         # A smoothness may have been frozen since its kernel was built.
         kernel = with_smoothness(kernel, pinned)
-        if solver == "precision" and (
-            obstacle := plan.precision_obstacle(core_of(kernel))
-        ):
-            raise ValueError(f"solver='precision' needs {obstacle}")
+        plan.check_forced(solver, core_of(kernel))
         super().__init__(
             kernel=kernel, mean_function=mean_function, jitter=float(jitter)
         )
@@ -71,8 +67,7 @@ class GraphPrior(gpx.Prior):
         if not graph_kernels_in(self.kernel):
             return super().sample_approx(num_samples, key, num_features)
         count, core = check_count("num_samples", num_samples), core_of(self.kernel)
-        smoothness = plan.precision_smoothness(self, core) or 0
-        solver = "precision" if smoothness else "dense"
+        solver, smoothness = plan.sparse_solver(self, core) or ("dense", 0)
         if not smoothness and len(core) == 1 and is_graph_kernel(core[0]):
             if core[0].domain.uses_resolvents():
                 require_eigenpairs(core[0].domain.laplacian)

@@ -14,7 +14,6 @@ from gpjax_graph.latent.base import Field
 from gpjax_graph.linalg import dense, host
 from gpjax_graph.typing import Array, Scalar, T
 
-TOLERANCE = 1e-5  # of a change in any row's marginal, in its standard deviations
 MOST_SWEEPS = 300
 
 
@@ -79,6 +78,7 @@ def converge(
     mean: Array,
     rule: Rule,
     sites: Normal,
+    tolerance: float,
     slack: Callable[[Sweep], float] | None = None,
 ) -> Sweep:
     """The last sweep. It may also stop once the evidence is within about ``slack``."""
@@ -88,14 +88,14 @@ def converge(
         pace = dense.repeat(
             lambda pace: _advance(sweep(field, mean, rule, pace.sites), pace),
             jax.tree.map(lambda a: dense.exported(dense.constant(a)), pace),
-            lambda pace: pace.error > TOLERANCE,
+            lambda pace: pace.error > tolerance,
             MOST_SWEEPS,
         )
         return sweep(field, mean, rule, pace.sites)
     for _ in range(MOST_SWEEPS):
         last = None  # so that two factors are never held at once
         last = sweep(field, mean, rule, pace.sites)
-        if not last.changes.max() > TOLERANCE:
+        if not last.changes.max() > tolerance:
             break
         if slack and (last.changes**2).sum() < slack(last):
             break

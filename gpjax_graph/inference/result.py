@@ -49,6 +49,12 @@ class FitResult:
     estimates: dict[str, Estimate]
 
     @property
+    def evidence_error(self) -> float:
+        """Its Monte Carlo standard error: 0 unless the solver is iterative."""
+        estimated = getattr(self.posterior, "solver", "") == "iterative"
+        return float(self.posterior.evidence_error) if estimated else 0.0
+
+    @property
     def intervals(self) -> dict[str, tuple[float, float]]:
         """Each trainable parameter's 95% interval, from the evidence's curvature."""
         return {name: (x.low, x.high) for name, x in self.estimates.items()}
@@ -56,8 +62,9 @@ class FitResult:
     def __repr__(self) -> str:
         solver = getattr(self.posterior, "solver", "dense")
         state = "converged" if self.converged else "NOT converged"
+        error = f" ± {self.evidence_error:,.2f}" * bool(self.evidence_error)
         return (
-            f"Evidence {self.evidence:,.2f} ({solver}; {state} after "
+            f"Evidence {self.evidence:,.2f}{error} ({solver}; {state} after "
             f"{self.evaluations} evaluations)\n{table(self.estimates)}"
         )
 
@@ -71,11 +78,14 @@ def table(estimates: dict[str, Estimate], heading: str = "parameter") -> str:
     return "\n".join(lines)
 
 
-def estimates(parameters: Parameters, climb: Climb) -> dict[str, Estimate]:
+def estimates(
+    parameters: Parameters, climb: Climb, noise: float
+) -> dict[str, Estimate]:
+    """``noise`` is the variance of a simulated gradient, relative to the data's own."""
     free, errors = climb.box.low < climb.box.high, np.zeros(parameters.size)
     information = climb.information[np.ix_(free, free)]
     unit, values, axes = whitened(information, climb.box.reach[free])
-    errors[free] = unit * np.sqrt(axes**2 @ (1 / values))
+    errors[free] = unit * np.sqrt(axes**2 @ ((1 + noise) / values))
     errors = np.hypot(errors, climb.drift() / Z)  # a climb may stop short of the peak
     found = {}
     for name, block in zip(parameters.names(), parameters.blocks, strict=True):

@@ -14,11 +14,11 @@ from gpjax_graph.bases.domain import StaticDomain
 from gpjax_graph.inference.evidence import mean_at
 from gpjax_graph.inference.newton import Box, Vector
 from gpjax_graph.inference.parameters import Block, Model, Parameters
+from gpjax_graph.inference.plan import Plan
 from gpjax_graph.inference.propagation import first_sites
 from gpjax_graph.inference.sites import StudentRule, rule_for
 from gpjax_graph.inference.terms import parts_of
 from gpjax_graph.kernels import AbstractGraphKernel, LearnedKernel
-from gpjax_graph.latent.precision import longest_lengthscale
 from gpjax_graph.linalg import dense
 from gpjax_graph.typing import Host
 
@@ -48,7 +48,7 @@ GUESSES = (
 
 
 def _kernel_ranges(
-    kernel: AbstractKernel, path: str, x: Host, power: float, guess: Guess, sparse: int
+    kernel: AbstractKernel, path: str, x: Host, power: float, guess: Guess, plan: Plan
 ) -> Iterator[tuple[str, Range]]:
     """``power`` is the variance that this kernel should start with."""
     parts = getattr(kernel, "kernels", ())
@@ -59,10 +59,10 @@ def _kernel_ranges(
         # Terms that are alike would stay so from one start; each is shorter instead.
         twins = list(map(jax.tree.structure, parts[:k])).count(jax.tree.structure(part))
         own = guess._replace(reach=guess.reach / 10**twins)
-        yield from _kernel_ranges(part, f"{path}.kernels[{k}]", x, share, own, sparse)
+        yield from _kernel_ranges(part, f"{path}.kernels[{k}]", x, share, own, plan)
     if hasattr(kernel, "base_kernel"):
         inner = kernel.base_kernel, f"{path}.base_kernel"
-        yield from _kernel_ranges(*inner, x, power, guess, sparse)
+        yield from _kernel_ranges(*inner, x, power, guess, plan)
     if isinstance(kernel, LearnedKernel):
         yield (
             f"{path}.weights",
@@ -94,9 +94,7 @@ def _kernel_ranges(
         edges = 5 * guess.reach * max(laplacian.size / len(x), 1) ** 0.35
         typical = edges / np.sqrt(np.quantile(degrees, guess.quantile))
         shortest = 1e-4 / laplacian.upper_bound**0.5
-        longest = 1e14 * shortest
-        if sparse:
-            longest = min(longest, 0.999 * longest_lengthscale(laplacian, sparse))
+        longest = min(1e14 * shortest, 0.999 * plan.longest_lengthscale(laplacian))
         yield (
             f"{path}.lengthscale",
             Range(min(typical, longest / 10), shortest, longest),
@@ -160,12 +158,9 @@ def start_and_box(
     x: Float[Host, "n d"],
     scales: Scales,
     guess: Guess,
-    sparse: int,
+    plan: Plan,
 ) -> tuple[Vector, Box]:
-    """The model's own start and the box, whose centre is the start for ``guess``.
-
-    ``sparse`` is the precision solver's smoothness, or 0 for another solver.
-    """
+    """The model's own start and the box, whose centre is the start for ``guess``."""
     (shift, spread), ranges = scales, dict[str, Range]()
     if level := level_block(parameters):
         taken = shift if level.start.size > 1 else np.mean(shift)
@@ -174,7 +169,7 @@ def start_and_box(
         shift = 0.0
     power = spread**2 * (1 - guess.noise**2) + float(np.mean(np.square(shift)))
     kernel = model.prior.kernel
-    ranges.update(_kernel_ranges(kernel, ".prior.kernel", x, power, guess, sparse))
+    ranges.update(_kernel_ranges(kernel, ".prior.kernel", x, power, guess, plan))
     noise = Range(guess.noise * spread, 1e-6 * spread)
     ranges[".likelihood.obs_stddev"] = ranges[".likelihood.scale"] = noise
     ranges[".likelihood.dispersion"] = Range(noise.typical**2, 1e-6, 1e3)

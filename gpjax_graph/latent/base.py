@@ -83,8 +83,12 @@ class Field(Record, abc.ABC):
 class Factor(abc.ABC):
     """Σ, factorised."""
 
-    logdet: Scalar
+    logdet: Scalar  # it can be dear, so wrappers read it only when asked
     chunk: int  # test rows whose marginals take a bounded amount of memory
+
+    def logdet_error(self) -> Scalar:
+        """Its standard error, if it is an estimate."""
+        return 0.0
 
     @abc.abstractmethod
     def solve(self, residual: Float[Array, "n p"]) -> Solution: ...
@@ -111,6 +115,20 @@ class Factor(abc.ABC):
         a and b are the two α, held still, and a bᵀ must be symmetric. With a = b this
         is the gradient of the evidence.
         """
+
+
+class Wrapper(Factor):
+    """A factor that is an exact update of another."""
+
+    inner: Factor
+    own_logdet: Scalar
+
+    @dense.lazy
+    def logdet(self) -> Scalar:
+        return self.inner.logdet + self.own_logdet
+
+    def logdet_error(self) -> Scalar:
+        return self.inner.logdet_error()
 
 
 def is_still(step: Field | Array) -> bool:

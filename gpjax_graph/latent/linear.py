@@ -8,7 +8,7 @@ import numpy as np
 from gpjax.kernels.base import AbstractKernel, Constant
 from jaxtyping import Float, Num
 
-from gpjax_graph.latent.base import Factor, Field, Solution
+from gpjax_graph.latent.base import Factor, Field, Solution, Wrapper
 from gpjax_graph.linalg import dense, host
 from gpjax_graph.typing import Array, Draws, Given, Key
 
@@ -61,7 +61,7 @@ class Linear(Field):
         return lambda x: inner(x) + dense.product(features_of(x, self.columns), beta)
 
 
-class LinearFactor(Factor):
+class LinearFactor(Wrapper):
     """Solutions keep the inner one for r - F β, and Fᵀα.
 
     No square root of V is taken: GPJax's ``Constant`` may be zero or negative.
@@ -73,7 +73,7 @@ class LinearFactor(Factor):
         information = dense.product(field.features.T, self.gain.alpha)
         xp = dense.namespace(information, field.variances)
         system = xp.eye(len(information)) + information * field.variances
-        self.logdet = self.inner.logdet + dense.signed_logdet(system)
+        self.own_logdet = dense.signed_logdet(system)
         self.shrink = dense.general_inverse(system)
         self.seen = (self.shrink * information.T).sum(axis=1)  # diag(FᵀΣ⁻¹F)
         covariance = field.variances[:, None] * self.shrink

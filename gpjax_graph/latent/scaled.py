@@ -5,7 +5,7 @@ from typing import Self
 
 from jaxtyping import Float
 
-from gpjax_graph.latent.base import Factor, Field, Solution
+from gpjax_graph.latent.base import Factor, Field, Solution, Wrapper
 from gpjax_graph.latent.gram import GramField
 from gpjax_graph.linalg import dense
 from gpjax_graph.typing import Array, Draws, Given, Key
@@ -85,14 +85,14 @@ def _rescaled(spread: Array, scales: Float[Array, " k"]) -> Array:
     return (scales[:, None] if spread.ndim == 2 else scales) * spread * scales
 
 
-class ScaledFactor(Factor):
+class ScaledFactor(Wrapper):
     """Dividing each row by its scale leaves the inner field, with other noise."""
 
     def __init__(self, field: Scaled, noise: Float[Array, " n"]) -> None:
         self.field, self.noise, self.scales = field, noise, field.scales
         self.inner = field.inner.factor(noise / self.scales**2)
         logs = dense.namespace(self.scales).log(self.scales)
-        self.logdet, self.chunk = self.inner.logdet + 2 * logs.sum(), self.inner.chunk
+        self.own_logdet, self.chunk = 2 * logs.sum(), self.inner.chunk
 
     def solve(self, residual: Array) -> Solution:
         inner = self.inner.solve(residual / self.scales[:, None])

@@ -11,7 +11,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int, Num
 
-from gpjax_graph.latent.base import Factor, Field, Solution
+from gpjax_graph.latent.base import Factor, Field, Solution, Wrapper
 from gpjax_graph.linalg import dense, hashing, host
 from gpjax_graph.typing import Array, Draws, Given, Host, Key
 
@@ -67,7 +67,7 @@ class White(Field):
         return draws
 
 
-class WhiteFactor(Factor):
+class WhiteFactor(Wrapper):
     """Solutions keep the inner one, which is for each group's mean."""
 
     def __init__(self, field: White, noise: Float[Array, " n"]) -> None:
@@ -77,7 +77,7 @@ class WhiteFactor(Factor):
         self.within = self.weights * (1 - self.share)  # diag(Σ⁻¹) from differences
         self.inner = field.inner.factor(noise * self.widening)
         logs = dense.namespace(self.widening).log(self.widening)
-        self.logdet = self.inner.logdet - ((1 - self.share) * logs).sum()
+        self.own_logdet = -((1 - self.share) * logs).sum()
         self.chunk = self.inner.chunk
 
     def solve(self, residual: Array) -> Solution:

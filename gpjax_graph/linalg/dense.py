@@ -232,6 +232,12 @@ def signed_logdet(matrix: Float[Array, "n n"]) -> Scalar:
     return np.nan if flips % 2 else np.log(np.abs(lu.diagonal())).sum()
 
 
+def orthonormal(columns: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    if namespace(columns) is jnp:
+        return jnp.linalg.qr(columns)[0]
+    return scipy.linalg.qr(columns, mode="economic", check_finite=False)[0]
+
+
 def dots(a: Float[Array, "n m"], b: Float[Array, "n m"]) -> Float[Array, " n"]:
     return namespace(a, b).einsum("nm,nm->n", a, b)
 
@@ -261,7 +267,7 @@ def totals(
     values: Inexact[Array, "n ..."], groups: Int[Array, " n"], size: int
 ) -> Array:
     """The sum of the rows in each of ``size`` groups."""
-    if is_traced(values, groups):
+    if is_traced(values, groups) or not (on_cpu() or namespace(values) is np):
         return jax.ops.segment_sum(values, groups, size)
     parts: tuple[Host, ...] = np.ones(len(groups)), groups, np.arange(len(groups) + 1)
     return sp.csc_array(parts, (size, len(groups))) @ np.asarray(values)

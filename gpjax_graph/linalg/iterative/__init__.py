@@ -1,0 +1,1 @@
+"""Solves, traces and variances from sparse products alone."""
