@@ -38,7 +38,7 @@ def community_edges(size, rng):
 
 
 def mixture(size):
-    """Points in 30 dimensions from ten overlapping Gaussians, and which each is from."""
+    """Points in 30 dimensions from ten overlapping Gaussians, and their classes."""
     rng = np.random.default_rng(0)
     centres, classes = 0.6 * rng.standard_normal((10, 30)), rng.integers(10, size=size)
     return centres[classes] + rng.standard_normal((size, 30)), classes

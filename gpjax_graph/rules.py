@@ -76,7 +76,8 @@ def uses_iterative(laplacian: Laplacian, smoothness: int, normalise: str) -> boo
         return True
     # Each vertex's prior variance takes hundreds of draws, at several lengthscales.
     flops = structure.factor_flops(laplacian) / (100 if normalise == "vertex" else 1)
-    return smoothness**3 * flops > 1e10 and flops > _DENSE_FILL * laplacian.matrix.nnz
+    fill = flops / max(laplacian.matrix.nnz, 1)
+    return smoothness**3 * flops > 1e10 and fill > _DENSE_FILL * smoothness**2
 
 
 def affords_restarts(rows: int, factorised: int) -> bool:

@@ -1,12 +1,13 @@
 """Classification of the vertices of a graph."""
 
+import math
 import numbers
 from collections.abc import Hashable
 from typing import Literal
 
 import numpy as np
 import numpy.typing as npt
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 from sklearn.base import ClassifierMixin
@@ -26,6 +27,7 @@ from gpjax_graph.typing import Given, Host, Labelled, PerVertex
 # that agree exactly can pull the evidence to zero noise.
 _LEAST_NOISE = 0.6
 _FAINT = 0.2  # a total shift in the indicators below which the frequencies take over
+_HELD_OUT = 800  # rows, which fit one number well
 
 
 class GraphGPClassifier(ClassifierMixin, GraphGP):
@@ -34,8 +36,8 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
     Rows whose class is ``unlabelled`` are left out. By default none are, but -1 beside
     classes 0, 1, ... is an error, since it could be either.
 
-    It regresses on one indicator per class, which keeps inference exact with every
-    solver. Probabilities are a softmax of the square roots of the predicted indicators,
+    It regresses on one indicator per class, which every solver can do in one pass.
+    Probabilities are a softmax of the square roots of the predicted indicators,
     with a sharpness fitted to the leave-one-out predictions of the training data.
     """
 
@@ -119,8 +121,28 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
         design = Design({}, least_noise=_LEAST_NOISE, amounts=relative)
         targets = (indicators - self._frequencies) / self._scale
         self._fit(rows.graph, positions[kept], targets, design, len(classes) > 1)
-        self._calibrate(self._left_out()[0], indicators, weights)
+        held, means = self._held_out()
+        self._calibrate(means, indicators[held], weights[held])
         return self
+
+    def _held_out(self) -> tuple[Int[Host, " k"], Float[Host, "k p"]]:
+        """Some training rows, and their means when they are left out.
+
+        For the iterative solver, leaving out fifths is far cheaper than single rows.
+        """
+        posterior, rows = self.posterior_, np.arange(len(self._positions))
+        if not posterior.plan.is_estimated:
+            return rows, self._left_out()[0]
+        (_, noise, residual), x = posterior.problem, self._inputs(self._positions)
+        field = posterior.plan._replace(rough=True).field(posterior.prior.kernel, x)
+        shuffled = np.random.default_rng(0).permutation(np.unique(self._positions))
+        held, means = [], []
+        for fold in np.array_split(shuffled, 5)[: math.ceil(5 * _HELD_OUT / len(rows))]:
+            out = np.isin(self._positions, fold)
+            factor = field.factor(np.where(out, 1e12, noise))
+            held.append(rows[out])
+            means.append(np.asarray(factor.mean(x[out], factor.solve(residual))))
+        return np.concatenate(held), np.concatenate(means)
 
     def _scores(
         self, mean: Float[Host, "n p"], sharpness: float, offsets: Host

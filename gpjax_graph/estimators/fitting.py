@@ -64,6 +64,7 @@ class Design(NamedTuple):
     least_noise: float = 0.0
     level: float = 0.0  # of counts, on the link scale
     amounts: Float[Host, " n"] | None = None  # weights, exposures or trials
+    reach: float = np.inf  # the most that ℓ² / 2ν may be
 
 
 def variance_of(start: float, design: Design) -> Parameter:
@@ -91,7 +92,10 @@ def build_model(
         start = weights if len(weights) else None
         terms = {"": LearnedKernel(laplacian, [0], start, size, normalise=normalise)}
     else:
-        shape = get("lengthscale"), size, get("smoothness") if nu is None else Fixed(nu)
+        length = get("lengthscale")
+        if (most := (2 * (nu or 1) * design.reach) ** 0.5) < np.inf:
+            length = SigmoidBounded(min(length, 0.999 * most), low=0.0, high=most)
+        shape = length, size, get("smoothness") if nu is None else Fixed(nu)
         terms = {"": GraphKernel(laplacian, [0], *shape, normalise=normalise)}
     first = 1
     for name, width in design.groups.items():

@@ -26,6 +26,7 @@ from gpjax_graph.laplacian import Laplacian, normalised
 # Ten weights, less a scale and a floor that the variance and noise give, less ℓ and ν.
 _EXTRA_IN_LEARNED = 6
 _CLEAR = 2.0  # nats, for counts to leave the conventional model
+_REACH = 50.0  # ℓ² / 2ν, on a normalised Laplacian
 
 
 class Choices(NamedTuple):
@@ -47,12 +48,17 @@ class Search:
     ) -> None:
         self.graph, self.laplacian, self.design = graph, laplacian, design
         self.data, self.choices, self.evaluations = data, choices, 0
+        nu, classes = choices.smoothness, data.y.shape[1] > 1
         self.iterates = choices.solver == "iterative" or (
             choices.solver == "auto"
             and choices.kernel != "learned"
-            and choices.smoothness in (None, 1, 2, 3)
-            and rules.uses_iterative(laplacian, int(choices.smoothness or 1), "mean")
+            and nu in (None, 1, 2, 3)
+            and rules.uses_iterative(laplacian, 1 if classes else int(nu or 1), "mean")
         )
+        # Products slow down as the field lengthens, and classes gain little by it.
+        self.spreads = self.iterates and classes
+        if self.spreads:
+            self.design = design._replace(reach=_REACH)
 
     def laplacian_of(self, structure: Structure) -> Laplacian:
         return normalised(self.graph) if structure.learned else self.laplacian
@@ -66,11 +72,10 @@ class Search:
     ) -> Fitted:
         # Otherwise steps are dear, and 0.05 nats are a third of a standard error.
         tolerance = TOLERANCE if self._is_small(structure) else 0.05
-        classes = self.iterates and self.data.y.shape[1] > 1
-        if structure.learned or structure.nonlinear or classes:
+        if structure.learned or structure.nonlinear or self.spreads:
             # These only predict, and can creep on for long without predicting better.
             tolerance = max(tolerance, self.data.n / 2000)
-        effort = Effort(self.choices.max_iter, True, tolerance, floor)
+        effort = Effort(self.choices.max_iter, True, tolerance, floor, False)
         laplacian = self.laplacian_of(structure)
         built = build_model(laplacian, self.design, structure, start)
         found = optimised(*built, self.design, structure, start, self.data, effort)[0]
@@ -102,7 +107,7 @@ class Search:
         usual, *others = (
             structure._replace(normalise=name) for name in self._normalisations()
         )
-        best = self._try(usual, {})
+        best = self._try(usual, {"lengthscale": np.inf} if self.spreads else {})
         for other in others:
             # Several starts of a small problem are worth more than a warm one.
             start = {} if self._is_small(other) else best.values
@@ -114,7 +119,7 @@ class Search:
         _, _, nu, solver, _ = self.choices
         wholes = rules.whole_smoothnesses(self.laplacian, self.data.n)
         if self.iterates:
-            return [nu] if nu else [1, 2], True
+            return [nu] if nu else [2] if self.spreads else [1, 2], True
         if solver == "precision" or (self.design.likelihood in COUNTS and not wholes):
             wholes = [1, 2, 3]
         elif solver == "spectral":
@@ -125,6 +130,7 @@ class Search:
     def _matern(self) -> Fitted:
         (first, *rest), sparse = self._smoothnesses()
         solver = self.choices.solver if sparse else "spectral"
+        solver = "iterative" if self.iterates else solver
         nonlinear = self._nonlinear and not sparse
         structure = Structure(
             "mean", first, solver, False, self._needs_effect, nonlinear

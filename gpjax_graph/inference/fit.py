@@ -95,7 +95,8 @@ def fit_with(
             parameters.wrapped(best.point),
             estimates(parameters, best, noise),
         )
-        found = objective.finished(best.point)
+        wanted = effort.polish or not (working.rough and first.is_gaussian)
+        found = objective.finished(best.point) if wanted else None
     posterior = checked_posterior(fitted, data)
     if getattr(model.prior.kernel, "num_outputs", 1) > 1:
         posterior = fitted.condition(data)

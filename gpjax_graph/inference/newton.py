@@ -31,6 +31,7 @@ class Effort(NamedTuple):
     restart: bool = True
     tolerance: float = TOLERANCE
     floor: float = -np.inf  # a climb that will end below this is not worth finishing
+    polish: bool = True  # whether rough solves are repeated exactly at the end
 
 
 def whitened(curvature: Float[Host, "k k"], reach: Vector) -> tuple[Host, Host, Host]:

@@ -145,7 +145,7 @@ def _parts_within(field: Field | None) -> list[Field]:
     )
 
 
-def choose(prior: gpx.Prior, x: Array, one_noise: bool, signals: int) -> Plan:
+def choose(prior: gpx.Prior, x: Array, one_noise: bool, signals: int = 1) -> Plan:
     """The plan for these rows, or an error if none would fit in memory."""
     rows, terms = len(x), split(prior.kernel, x.shape)
     core = [parts_of(prior.kernel)[k] for k in terms.core]
@@ -207,7 +207,7 @@ def check_forced(solver: str, core: list[AbstractKernel]) -> None:
 def sparse_solver(
     prior: gpx.Prior, core: list[AbstractKernel]
 ) -> tuple[str, int] | None:
-    """Its name and the smoothness, if the precision or iterative solver is to be used."""
+    """Its name and the smoothness, if one of ``SPARSE`` is to be used."""
     check_forced(solver := prior.solver, core)
     if solver == "spectral" or sparse_obstacle(core):
         return None

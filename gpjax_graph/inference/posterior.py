@@ -200,7 +200,7 @@ class GraphPosterior(Posterior):
 
     @property
     def evidence_error(self) -> Float[Array, ""]:
-        """The evidence's Monte Carlo standard error: 0 unless the solver is iterative."""
+        """The evidence's Monte Carlo standard error; 0 for an exact solver."""
         return dense.exported(self.solved.evidence_error())
 
     def _approximate_evidence(self) -> Float[Array, ""]:

@@ -28,7 +28,7 @@ def everywhere(tree: T) -> T:
         return jax.device_put(tree, NamedSharding(_mesh(), PartitionSpec()))
 
 
-def compiled(function: Callable[[object, T], object]) -> Callable[..., T]:
+def compiled(function: Callable[..., T]) -> Callable[[object, object], T]:
     """``function(shared, block)``, where each device takes its own columns.
 
     Every array in the block and in the result has two axes. Devices exchange nothing.
@@ -36,10 +36,18 @@ def compiled(function: Callable[[object, T], object]) -> Callable[..., T]:
 
     @functools.cache
     def on(mesh: Mesh) -> Callable[..., T]:
-        specs = {"in_specs": (PartitionSpec(), _BY_COLUMN), "out_specs": _BY_COLUMN}
-        return jax.jit(jax.shard_map(function, mesh=mesh, check_vma=False, **specs))
+        specs = PartitionSpec(), _BY_COLUMN
+        return jax.jit(
+            jax.shard_map(
+                function,
+                mesh=mesh,
+                in_specs=specs,
+                out_specs=_BY_COLUMN,
+                check_vma=False,
+            )
+        )
 
-    def run(shared: object, block: T) -> T:
+    def run(shared: object, block: object) -> T:
         if is_traced(shared, block):
             return jax.jit(function)(shared, block)
         with jax.core.eval_context():
@@ -74,4 +82,4 @@ def _joined(*blocks: Array) -> Array:
 
 def lowered(tree: T) -> T:
     """In NumPy on a CPU, where the arithmetic that follows has nothing to compile."""
-    return dense.plain(tree) if dense.on_cpu() else tree
+    return jax.tree.map(np.asarray, tree) if dense.on_host(tree) else tree

@@ -34,7 +34,7 @@ def solve(
     powers: Powers, system: System, rhs: Float[Array, "N k"], accuracy: Accuracy
 ) -> Float[Array, "N power k"]:
     """P⁻¹ rhs, and that times each lower power of M."""
-    _, reach, power, added, diagonal = system
+    _, reach, power, added, diagonal, _ = system
 
     def multiply(x: Array) -> Array:
         return powers.raised(x, reach, power)[-1] + added[:, None] * x
@@ -112,8 +112,9 @@ class Marginals:
     def _averaged(
         self, share: Callable[[Array], Array], tolerance: float = TOLERANCE
     ) -> Float[Array, "2 N"]:
-        """``share`` is how much of each result is estimated. Observed vertices and the
-        others must each be within the tolerance, however few either are.
+        """``share`` is how much of each result is estimated.
+
+        Observed vertices and the others must each be accurate, however few either are.
         """
         seen = 1.0 * (self.diagonal > self.prior)
 
@@ -129,7 +130,7 @@ class Marginals:
         return own + self._averaged(lambda x: x[0] / (own + x[0]), tolerance)[0]
 
     def rest(self) -> Float[Array, " N"]:
-        """1 - d · diag P⁻¹. Where that difference cancels, the direct estimate leads."""
+        """1 - d · diag P⁻¹; where that cancels, the direct estimate leads."""
         most = self.prior / self.diagonal
 
         def share(squares: Array) -> Array:

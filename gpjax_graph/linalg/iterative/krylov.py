@@ -10,17 +10,18 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.sparse import BCSR
 from jaxtyping import Float, Int
 from scipy.linalg import eigh_tridiagonal
 
-from gpjax_graph.checks import refuse_if
+from gpjax_graph.checks import is_traced, refuse_if
 from gpjax_graph.linalg import dense, host
 from gpjax_graph.linalg.iterative import columns
+from gpjax_graph.linalg.iterative.matrix import Padded
 from gpjax_graph.resources import progress
-from gpjax_graph.typing import Array, Host, Scalar
+from gpjax_graph.typing import Array, Host, Scalar, T
 
 MOST_STEPS = 4000
+_SINGLE = 3e-9  # the error of single precision, per unit of a cautious condition number
 _ROUND = 40  # steps between reports of progress
 NOT_CONVERGED = (
     f"The iterative solver did not converge in {MOST_STEPS:,} steps. It suits well "
@@ -38,11 +39,12 @@ class Accuracy(NamedTuple):
 
 
 class System(NamedTuple):
-    laplacian: BCSR
+    laplacian: Padded
     reach: Scalar
     power: int | Int[Array, ""]
     added: Float[Array, " N"]
     preconditioner: Float[Array, " N"]  # a diagonal that is close to P
+    condition: Scalar  # about the most by which P magnifies round-off
 
     def solve(self, rhs: Float[Array, "N k"], accuracy: Accuracy) -> Array:
         return self.run(rhs, accuracy).solution
@@ -88,33 +90,45 @@ class _State(NamedTuple):
     energy: Float[Array, "1 k"]
     goal: Float[Array, "1 k"]  # a column is finished when its energy is not above this
     count: Int[Array, "1 k"]
+    unit: Float[Array, "1 k"]  # in which the rest are measured, against overflow
 
 
 def _dots(a: Array, b: Array) -> Float[Array, "1 k"]:
     return (a * b).sum(axis=0, keepdims=True)
 
 
+def _in_precision(tree: T, like: Array) -> T:
+    return jax.tree.map(
+        lambda a: a.astype(like.dtype) if a.dtype.kind == "f" else a, tree
+    )
+
+
 @columns.compiled
-def _start(shared: tuple[System, Accuracy], rhs: Float[Array, "N k"]) -> _State:
-    direction = rhs / shared[0].preconditioner[:, None]
-    energy, empty = _dots(rhs, direction), jnp.zeros((MOST_STEPS, rhs.shape[1]))
-    run, goal = Run(jnp.zeros_like(rhs), empty, empty), energy * shared[1].residual
-    return _State(run, rhs, direction, energy, goal, jnp.zeros(goal.shape, "int32"))
+def _start(
+    shared: tuple[Float[Array, " N"], Array], rhs: Float[Array, "N k"]
+) -> _State:
+    """The tolerance's type sets the precision."""
+    (preconditioner, tolerance), unit = shared, abs(rhs).max(axis=0, keepdims=True)
+    rhs /= jnp.where(unit > 0, unit, 1)
+    rhs, direction = _in_precision((rhs, rhs / preconditioner[:, None]), tolerance)
+    energy, count = _dots(rhs, direction), jnp.zeros(unit.shape, "int32")
+    empty = jnp.zeros((MOST_STEPS + _ROUND, rhs.shape[1]), rhs.dtype)
+    run = Run(jnp.zeros_like(rhs), empty, empty)
+    return _State(run, rhs, direction, energy, energy * tolerance, count, unit)
 
 
 @columns.compiled
 def _round(shared: tuple[System, Accuracy], state: _State) -> _State:
-    (laplacian, reach, power, added, preconditioner), accuracy = shared
-    added, scales = added[:, None], 1 / preconditioner[:, None]
+    system, accuracy = _in_precision(shared, state.residual)
+    added, scales = system.added[:, None], 1 / system.preconditioner[:, None]
     end, own = state.count.max() + _ROUND, jnp.arange(state.count.size)
 
     def once(_: object, x: Array) -> Array:
-        return x + reach * (laplacian @ x)
+        return x + system.reach * (system.laplacian @ x)
 
     def step(state: _State) -> _State:
-        (x, steps, energies), r, p, energy, goal, count = state
-        last = jax.lax.fori_loop(1, power, once, p)
-        image = once(None, last) + added * p
+        (x, steps, energies), r, p, energy, goal, count, unit = state
+        image = jax.lax.fori_loop(0, system.power, once, p) + added * p
         # A finished column stands still, so its neighbours cannot change its result.
         live = energy > goal
         length = jnp.where(live, energy / _dots(p, image), 0)
@@ -123,7 +137,7 @@ def _round(shared: tuple[System, Accuracy], state: _State) -> _State:
         energies = energies.at[count[0], own].set(energy[0])
         left = _dots(r, scales * r)
         p = live * scales * r + jnp.where(live, left / energy, 1) * p
-        return _State(Run(x, steps, energies), r, p, left, goal, count + live)
+        return _State(Run(x, steps, energies), r, p, left, goal, count + live, unit)
 
     def unfinished(state: _State) -> Array:
         return (state.energy > state.goal).any() & (state.count.max() < end)
@@ -143,15 +157,23 @@ def _round(shared: tuple[System, Accuracy], state: _State) -> _State:
 
 def _run(system: System, rhs: Float[Array, "N k"], accuracy: Accuracy) -> Run:
     def unfinished(state: _State) -> Array | np.bool_:
-        energy, goal, count = dense.plain(state[3:])
+        energy, goal, count = dense.plain(state[3:6])
         return ((energy > goal) & (count < MOST_STEPS)).any()
 
     def advance(state: _State) -> _State:
         bar.update()
         return _round((system, accuracy), state)
 
+    # Single precision is two to three times faster, and often exact enough.
+    single = not is_traced(system, rhs) and (
+        max(_SINGLE * system.condition, 1e-5) < accuracy.residual
+        and system.added.max() < 1e8
+    )
+    tolerance = np.asarray(accuracy.residual, "f4" if single else "f8")
     with progress("Solving", 2, unit=" rounds") as bar:
-        state = _start((system, accuracy), rhs)
+        state = _start((system.preconditioner, tolerance), rhs)
         state = dense.repeat(advance, state, unfinished, MOST_STEPS)
     energy, goal = dense.plain((state.energy, state.goal))
-    return refuse_if(state.run, (energy > goal).any(), NOT_CONVERGED)
+    run, unit = refuse_if((state.run, state.unit), (energy > goal).any(), NOT_CONVERGED)
+    (x, steps, energies), unit = columns.lowered((run, unit))
+    return Run(x * unit, steps.astype(float), energies * unit**2)

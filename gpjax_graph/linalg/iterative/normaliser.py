@@ -16,8 +16,8 @@ from gpjax_graph.linalg.iterative.sampling import Stream, average, signs
 from gpjax_graph.typing import Array, Host, Scalar
 
 TOLERANCE = 0.01  # of a standard deviation
-_RUNG = 2.0  # the range of u that one Lanczos run serves
-_NODES = (1 - np.cos(np.pi * np.arange(7) / 6)) / 2
+_RUNG = 4.0  # the range of u that one Lanczos run serves
+_NODES = (1 - np.cos(np.pi * np.arange(9) / 8)) / 2
 _SPACING, _STENCIL = 0.5, np.arange(-1.0, 3.0)
 
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
-from jax.experimental.sparse import BCSR
 from jaxtyping import Float, Int
 
 from gpjax_graph.linalg import dense
 from gpjax_graph.linalg.iterative import columns
 from gpjax_graph.linalg.iterative.krylov import Accuracy, System
+from gpjax_graph.linalg.iterative.matrix import Padded
 from gpjax_graph.linalg.iterative.sampling import Noise, Signs, Stream
 from gpjax_graph.typing import Array, Host, Scalar, Sparse
 
@@ -20,13 +20,8 @@ ROUGH = Accuracy(1e-4, 1e-2)
 _MOST_PATHS = 2**23  # held at once, in counting triangles
 
 
-def _on_devices(matrix: Sparse) -> BCSR:
-    parts = matrix.data, matrix.indices.astype(np.int32), matrix.indptr.astype(np.int32)
-    return BCSR(columns.everywhere(parts), shape=matrix.shape)
-
-
 @columns.compiled
-def _product(matrix: BCSR, x: Float[Array, "N k"]) -> Float[Array, "N k"]:
+def _product(matrix: Padded, x: Float[Array, "N k"]) -> Float[Array, "N k"]:
     return matrix @ x
 
 
@@ -39,7 +34,7 @@ class Powers:
             matrix.shape[0],
             matrix.diagonal(),
         )
-        self._laplacian = _on_devices(matrix)
+        self._laplacian = columns.everywhere(Padded.of(matrix))
 
     def multiply(self, x: Float[Array, "N k"]) -> Float[Array, "N k"]:
         """L x."""
@@ -57,7 +52,8 @@ class Powers:
     ) -> System:
         added = np.zeros(self.size) if added is None else added
         diagonal = (1 + reach * self.degrees) ** power + added
-        return System(self._laplacian, reach, power, added, diagonal)
+        condition = (1 + 2 * reach * self.degrees.mean()) ** power
+        return System(self._laplacian, reach, power, added, diagonal, condition)
 
     def smoothed(
         self, x: Float[Array, "N k"], reach: Scalar, power: int, accuracy: Accuracy
@@ -99,13 +95,13 @@ class Powers:
         return pairs - 2 * degrees**3 + 2 * triangles
 
     @functools.cached_property
-    def _edges(self) -> tuple[BCSR, Int[Array, "2 E"], Float[Array, " E"]]:
+    def _edges(self) -> tuple[Padded, Int[Array, "2 E"], Float[Array, " E"]]:
         """The incidence matrix, and each edge's ends and weight."""
         upper = sp.triu(self.matrix, 1, format="coo")
         ends, count = np.array(upper.coords), upper.nnz
         parts = np.tile([1.0, -1.0], count), ends.T.ravel(), 2 * np.arange(count + 1)
         incidence = sp.csc_array(parts, (self.size, count)).tocsr()
-        return _on_devices(incidence), *columns.everywhere((ends, -upper.data))
+        return columns.everywhere((Padded.of(incidence), ends, -upper.data))
 
     @functools.cached_property
     def _is_dominant(self) -> bool:
@@ -113,7 +109,7 @@ class Powers:
 
     def root(self, reach: Scalar, power: int) -> Callable[[Noise, int], Array]:
         """From noise and a count to draws of covariance M, or I if power is even."""
-        mixer: Callable[[Noise, Array], Array] = _White(self.degrees)
+        mixer: _White | _Root = _White(self.degrees)
         if power % 2:
             v = np.ones((self.size, 1))
             if not self._is_dominant:
@@ -143,7 +139,7 @@ class _White(NamedTuple):
 class _Root(NamedTuple):
     """With any v > 0 for which M v ≥ 0, M is a sum of squares on edges and vertices."""
 
-    incidence: BCSR
+    incidence: Padded
     ends: Int[Array, "2 E"]
     weights: Float[Array, " E"]
     reach: Scalar
@@ -151,7 +147,7 @@ class _Root(NamedTuple):
     own: Float[Array, "N 1"]
 
     def __call__(self, noise: Noise, numbers: Int[Array, "1 k"]) -> Array:
-        (size, count), v = self.incidence.shape, self.v
+        size, count, v = len(self.v), len(self.weights), self.v
         strengths = self.reach * self.weights[:, None] * v[self.ends].prod(axis=0)
         flows = strengths**0.5 * noise(numbers, slice(size, size + count))
         return self.own * noise(numbers, slice(0, size)) + self.incidence @ flows / v

@@ -1,0 +1,53 @@
+"""A sparse matrix as short rows of equal length, whose product XLA fuses."""
+
+import functools
+import operator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from gpjax_graph.typing import Array, Host, Sparse
+
+_UNCHECKED = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+class Padded(NamedTuple):
+    """Each row's first entries, then further pieces of the rows that have more.
+
+    So a hub takes no more room than its edges.
+    """
+
+    columns: Int[Array, "n width"]
+    values: Float[Array, "n width"]
+    more_columns: Int[Array, "more width"]
+    more_values: Float[Array, "more width"]
+    owners: Int[Array, " more"]
+
+    @classmethod
+    def of(cls, matrix: Sparse) -> "Padded":
+        counts, size = np.diff(matrix.indptr), matrix.shape[0]
+        width = int(np.clip(np.ceil(1.1 * counts.mean()), 2, 16))
+        extra = np.maximum(counts - 1, 0) // width
+        places: Host = np.arange(matrix.nnz) - np.repeat(matrix.indptr[:-1], counts)
+        firsts = np.repeat(np.arange(size), counts)
+        laters = np.repeat(size + np.cumsum(extra) - extra - 1, counts)
+        places += width * np.where(places < width, firsts, laters)
+        columns = np.zeros((size + extra.sum(), width), np.int32)
+        values = np.zeros(columns.shape)
+        columns.ravel()[places], values.ravel()[places] = matrix.indices, matrix.data
+        owners = np.repeat(np.arange(size, dtype=np.int32), extra)
+        return cls(columns[:size], values[:size], columns[size:], values[size:], owners)
+
+    def __matmul__(self, x: Float[Array, "m k"]) -> Float[Array, "n k"]:
+        """For JAX arrays."""
+
+        def sums(columns: Array, values: Array) -> Array:
+            terms = (
+                values[:, j, None] * x.at[columns[:, j]].get(**_UNCHECKED)
+                for j in range(columns.shape[1])
+            )
+            return functools.reduce(operator.add, terms)
+
+        first, more = sums(*self[:2]), sums(*self[2:4])
+        return first.at[self.owners].add(more, indices_are_sorted=True, **_UNCHECKED)
