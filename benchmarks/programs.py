@@ -2,7 +2,7 @@
 
 Sides: ``ours`` (GraphPrior), ``dropin`` (our kernel in gpx.Prior), ``gpjax``,
 ``geometric`` (GeometricKernels), ``fast_graph_gp``, ``torch``, ``botorch``,
-``scipy`` and ``tmb``.
+``scipy``, ``sklearn`` and ``tmb``.
 Clocks start after the imports and include compilation unless a program says so.
 """
 
@@ -169,6 +169,38 @@ def covariate_fit(side, task, covariates, **options):
     gp = GraphGPRegressor(our_graph(task), covariates=table, **options)
     gp.fit(train, y[train]).predict(np.arange(task["size"]), return_std=True)
     return {"seconds": perf_counter() - start, "iterations": gp.n_iter_}
+
+
+def classify(side, task):
+    """From the edge table to every vertex's class probabilities."""
+    from sklearn.metrics import log_loss
+    from sklearn.semi_supervised import LabelSpreading
+
+    from gpjax_graph.estimators import GraphGPClassifier
+
+    y, train, test = task["y"], task["train"], task["test"]
+    everywhere, start = np.arange(len(y)), perf_counter()
+    if side == "ours":
+        gp = GraphGPClassifier(our_graph(task)).fit(train, y[train])
+        chances = gp.predict_proba(everywhere)
+    else:
+        matrix, known = sp.csr_matrix(adjacency(task), dtype=float), np.full(len(y), -1)
+        known[train] = y[train]
+        spreading = LabelSpreading(lambda *_: matrix, alpha=0.9)
+        chances = spreading.fit(everywhere[:, None], known).label_distributions_
+    return {
+        "seconds": perf_counter() - start,
+        "accuracy": float(np.mean(chances[test].argmax(axis=1) == y[test])),
+        "log loss": log_loss(y[test], chances[test]),
+    }
+
+
+def product(side, task):
+    """The Laplacian times eight columns."""
+    laplacian = sp.csgraph.laplacian(adjacency(task)).tocsr()
+    laplacian.indices, laplacian.indptr = sp.safely_cast_index_arrays(laplacian)
+    x = np.random.default_rng(0).standard_normal((task["size"], 8))
+    return first_and_repeated(lambda: laplacian @ x)
 
 
 def disease_map(side, task, estimator=False, likelihood="poisson"):

@@ -143,6 +143,24 @@ def precision(run):
     print_table("Precision solver", FIGURES, rows)
 
 
+def classes(run):
+    rows = []
+    for name in "facebook_pages", "mixture-250000":
+        ours, peer = (run("classify", side, name, 0.1) for side in ("ours", "sklearn"))
+        for label, found in ("ours", ours), ("LabelSpreading", peer):
+            scores = [found.get(key) for key in ("accuracy", "log loss", "seconds")]
+            rows.append([f"`{name}`, {label}", *scores, ratio(found, peer)])
+    header = ["task, method", "accuracy", "log loss", "seconds", "÷ LabelSpreading"]
+    print_table("Classes", header, rows)
+
+
+def communities(run):
+    task = "community-1000000", 0.3, 2
+    ours = run("workflow", "ours", *task, smoothness=1, fitter="fit")
+    row = figures("ours", ours, run("product", "scipy", *task))
+    print_table("A million vertices", [*FIGURES[:-1], "SciPy products"], [row])
+
+
 def resolvent(run):
     pubmed, road = (
         run("workflow", "ours", name, 500, 20, predict=1000, fitter="fit")
@@ -331,6 +349,8 @@ SUITES = {
         graph_prior,
         truncation,
         precision,
+        classes,
+        communities,
         resolvent,
         choice,
         scaling,

@@ -7,7 +7,7 @@ import networkx as nx
 import numpy as np
 import pandas as pd
 import scipy.sparse as sp
-from scipy.sparse.linalg import splu
+from scipy.sparse.linalg import cg, splu
 from scipy.spatial import KDTree
 
 MEASURED_SIGNALS = {"pems": "speed", "us_counties": "unemployment"}
@@ -100,6 +100,20 @@ def matern_draw(source, target, weight, size, lengthscale, rng):
     return signal / np.sqrt(np.mean(signal**2))
 
 
+def rough_draw(source, target, size, lengthscale, rng):
+    """A draw with smoothness 1, by conjugate gradients, scaled to unit mean square."""
+    ends, edges = np.r_[source, target], np.tile(np.arange(len(source)), 2)
+    incidence = sp.csr_array((np.repeat([1.0, -1.0], len(source)), (ends, edges)))
+    incidence.resize(size, len(source))
+    shift = 2 / lengthscale**2
+    precision = incidence @ incidence.T + shift * sp.eye_array(size)
+    pull = incidence @ rng.standard_normal(len(source))
+    pull += shift**0.5 * rng.standard_normal(size)
+    jacobi = sp.diags_array(1 / precision.diagonal())
+    signal = cg(precision, pull, rtol=1e-9, M=jacobi)[0]
+    return signal / np.sqrt(np.mean(signal**2))
+
+
 def make_task(name, observed, lengthscale):
     """``observed`` is a share of the usable vertices, or a count if above 1."""
     rng = np.random.default_rng(1)
@@ -107,6 +121,13 @@ def make_task(name, observed, lengthscale):
     if name in MEASURED_SIGNALS:
         values = read_table(name, "vertices")[MEASURED_SIGNALS[name]].to_numpy()
         truth = y = (values - np.nanmean(values)) / np.nanstd(values)
+    elif name.startswith("community"):
+        truth = rough_draw(source, target, size, lengthscale, rng)
+        y = truth + 0.3 * rng.standard_normal(size)
+    elif name.startswith("mixture"):
+        truth = y = mixture(size)[1]
+    elif name == "facebook_pages":
+        truth = y = pd.factorize(read_table(name, "vertices").page_type)[0]
     else:
         truth = matern_draw(source, target, weight, size, lengthscale, rng)
         y = truth + 0.1 * rng.standard_normal(size)

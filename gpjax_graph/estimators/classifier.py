@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 import numpy.typing as npt
 from jaxtyping import Float, Int
-from scipy.optimize import minimize_scalar
+from scipy.optimize import OptimizeResult, minimize_scalar
 from scipy.special import log_softmax, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
@@ -27,7 +27,8 @@ from gpjax_graph.typing import Given, Host, Labelled, PerVertex
 # that agree exactly can pull the evidence to zero noise.
 _LEAST_NOISE = 0.6
 _FAINT = 0.2  # a total shift in the indicators below which the frequencies take over
-_HELD_OUT = 800  # rows, which fit one number well
+_HELD_OUT = 800  # rows, which fit two numbers well
+_GAINS = 1.0, 1.5, 2.0, 3.0, 5.0, 10.0
 
 
 class GraphGPClassifier(ClassifierMixin, GraphGP):
@@ -42,6 +43,7 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
     """
 
     _normalised_laplacian = True
+    _gain = 1.0
 
     def __init__(
         self,
@@ -162,20 +164,24 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
             """Where the data say nothing, these give each class its frequency."""
             return np.log(self._frequencies) - sharpness * np.sqrt(self._frequencies)
 
-        def loss(log_sharpness: float) -> float:
+        def loss(log_sharpness: float, gain: float) -> float:
             sharpness = np.exp(log_sharpness)
-            scores = self._scores(left_out, sharpness, offsets(sharpness))
+            scores = self._scores(gain * left_out, sharpness, offsets(sharpness))
             return -np.sum(targets * log_softmax(scores, axis=1))
 
-        best = minimize_scalar(loss, bounds=(-8, 4), method="bounded").x
-        self._sharpness = float(np.exp(best))
+        def best(gain: float) -> OptimizeResult:
+            return minimize_scalar(loss, bounds=(-8, 4), args=(gain,), method="bounded")
+
+        if self.posterior_.plan.is_estimated:  # its bounded lengthscale shrinks means
+            self._gain = min(_GAINS, key=lambda gain: best(gain).fun)
+        self._sharpness = float(np.exp(best(self._gain).x))
         self._offsets = offsets(self._sharpness)
 
     @in_64_bit
     def predict_proba(self, vertices: Given[Labelled]) -> Float[Host, "n classes"]:
         """One column per entry of ``classes_``."""
-        scores = self._scores(self._means(vertices), self._sharpness, self._offsets)
-        return softmax(scores, axis=1)
+        means = self._gain * self._means(vertices)
+        return softmax(self._scores(means, self._sharpness, self._offsets), axis=1)
 
     def predict(self, vertices: Given[Labelled]) -> Host:
         best = self.predict_proba(vertices).argmax(axis=1)

@@ -154,7 +154,8 @@ def optimised(
 ) -> tuple[Fitted, GraphPosterior]:
     """``model`` was built from ``start``, and ``terms`` names its kernel's parts."""
     if design.likelihood == "gaussian":
-        noise = max(start.get("noise", 0.3), 1.2 * design.least_noise)
+        margin = 1.2 if design.reach == np.inf else 1.001
+        noise = max(start.get("noise", 0.3), margin * design.least_noise)
         bounded = SigmoidBounded(min(noise, 50.0), low=design.least_noise, high=100.0)
         model = eqx.tree_at(lambda m: m.likelihood.obs_stddev, model, bounded)
     result = fit_with(model, data, effort._replace(restart=not start))

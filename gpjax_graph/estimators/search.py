@@ -26,7 +26,7 @@ from gpjax_graph.laplacian import Laplacian, normalised
 # Ten weights, less a scale and a floor that the variance and noise give, less ℓ and ν.
 _EXTRA_IN_LEARNED = 6
 _CLEAR = 2.0  # nats, for counts to leave the conventional model
-_REACH = 50.0  # ℓ² / 2ν, on a normalised Laplacian
+_REACH = 25.0  # ℓ² / 2ν, on a normalised Laplacian
 
 
 class Choices(NamedTuple):
@@ -74,7 +74,8 @@ class Search:
         tolerance = TOLERANCE if self._is_small(structure) else 0.05
         if structure.learned or structure.nonlinear or self.spreads:
             # These only predict, and can creep on for long without predicting better.
-            tolerance = max(tolerance, self.data.n / 2000)
+            values = self.data.y.size if self.spreads else self.data.n
+            tolerance = max(tolerance, values / 2000)
         effort = Effort(self.choices.max_iter, True, tolerance, floor, False)
         laplacian = self.laplacian_of(structure)
         built = build_model(laplacian, self.design, structure, start)

@@ -4,12 +4,28 @@ import functools
 import operator
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
 from gpjax_graph.typing import Array, Host, Sparse
 
-_UNCHECKED = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+def _sums(columns: Array, values: Array, x: Array) -> Float[Array, "n k"]:
+    """Unrolled, since XLA makes a far slower loop of a sum along an axis."""
+    rows = jax.lax.GatherDimensionNumbers((1,), (0,), (0,))
+    terms = (
+        jax.lax.slice_in_dim(values, j, j + 1, axis=1)
+        * jax.lax.gather(
+            x,
+            jax.lax.slice_in_dim(columns, j, j + 1, axis=1),
+            rows,
+            (1, x.shape[1]),
+            mode="promise_in_bounds",
+        )
+        for j in range(columns.shape[1])
+    )
+    return functools.reduce(operator.add, terms)
 
 
 class Padded(NamedTuple):
@@ -41,13 +57,7 @@ class Padded(NamedTuple):
 
     def __matmul__(self, x: Float[Array, "m k"]) -> Float[Array, "n k"]:
         """For JAX arrays."""
-
-        def sums(columns: Array, values: Array) -> Array:
-            terms = (
-                values[:, j, None] * x.at[columns[:, j]].get(**_UNCHECKED)
-                for j in range(columns.shape[1])
-            )
-            return functools.reduce(operator.add, terms)
-
-        first, more = sums(*self[:2]), sums(*self[2:4])
-        return first.at[self.owners].add(more, indices_are_sorted=True, **_UNCHECKED)
+        first, more = _sums(*self[:2], x), _sums(*self[2:4], x)
+        return first.at[self.owners].add(
+            more, indices_are_sorted=True, mode="promise_in_bounds"
+        )
