@@ -100,7 +100,7 @@ class Resolvents:
         self.nullity = self._nullity(laplacian.components, _FLOOR * norm / 10)
         self._blocks: collections.deque[_Block] = collections.deque()
         self._seen: collections.deque[bytes] = collections.deque(maxlen=8)
-        self._lock = threading.RLock()
+        self._lock, self.sweeps = threading.RLock(), 0
 
         block = None
         if first is not None and 0 < block_bytes(len(first)) < _STORED_AT_ONCE / 2:
@@ -157,7 +157,7 @@ class Resolvents:
         return np.column_stack([np.ones(len(points)), ratios.view(float)])
 
     def _solved(self, rows: Host, columns: Host) -> Iterator[Host]:
-        solve = self._inverse.solver(rows, columns)
+        solve, self.sweeps = self._inverse.solver(rows, columns), self.sweeps + 1
         return (pole * solve(pole, None) for pole in _sweep(self.poles))
 
     def _stored(self, rows: Host, columns: Host) -> tuple[Host, Host] | None:
@@ -189,6 +189,21 @@ class Resolvents:
             block.fill(solved, len(self.poles))
             self._blocks.appendleft(block)
             return self._stored(rows, columns)
+
+    def keep_factors(self) -> None:
+        """Makes later sweeps several times cheaper, for a quarter of the memory."""
+        self._inverse.room = memory_budget() / 4
+
+    def apply(self, coefficients: Host, vectors: Float[Host, "N p"]) -> Host:
+        """Σₖ cₖ Bₖ vectors, at every vertex."""
+        total, weights = (
+            coefficients[0] * vectors,
+            coefficients[1:].copy().view(complex),
+        )
+        for weight, pole in zip(weights.conj(), _sweep(self.poles), strict=True):
+            solved = self._inverse.factorise(pole).solve(vectors[:, None])[:, 0]
+            total += (weight * pole * solved).real
+        return total
 
     def declare(self, vertices: Int[Host, " n"]) -> None:
         """Make sure that the blocks of this set are stored."""

@@ -1,5 +1,6 @@
 """The resolvent basis: a least-squares fit of the filter, with a checked bound."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -9,11 +10,14 @@ from gpjax_graph import rules
 from gpjax_graph.bases import poles, spectrum
 from gpjax_graph.bases.base import Basis, Span, filter_values
 from gpjax_graph.bases.eigen import EigenBasis, eigen_basis, is_decomposed
-from gpjax_graph.checks import refuse_if
+from gpjax_graph.checks import is_traced, refuse_if, warn
 from gpjax_graph.laplacian import Laplacian
 from gpjax_graph.linalg import dense, host
+from gpjax_graph.linalg.iterative import chebyshev
+from gpjax_graph.linalg.iterative.columns import WIDTH
+from gpjax_graph.linalg.iterative.matrix import Padded
 from gpjax_graph.matrices import EPSILON
-from gpjax_graph.resources import TooLargeError
+from gpjax_graph.resources import TooLargeError, progress
 from gpjax_graph.typing import Array, Filter, Host, Key, Scalar
 
 TOLERANCE = 1e-5
@@ -23,6 +27,12 @@ _NOT_REPRESENTABLE = (
     f"The resolvent basis cannot represent this filter to {TOLERANCE:g} of the "
     "variance: it changes too sharply. Use a smoother filter or a shorter "
     "lengthscale, or pass basis='eigen' or num_eigenpairs=."
+)
+_MOST_ENTRIES = 4e6
+_UNDECLARED = (
+    "Each new set of vertices costs a sweep of sparse solves. If these are "
+    "minibatches, declare all the vertices that they draw from, as in "
+    "GraphKernel(graph, vertices=X), and steps will take milliseconds."
 )
 
 
@@ -35,6 +45,7 @@ class ResolventBasis(Basis):
         self, laplacian: Laplacian, forced: bool, first: Int[Host, " n"] | None
     ) -> None:
         self.laplacian, self._forced = laplacian, forced
+        self._surprises = itertools.count(1)
         self.resolvents = found = laplacian.derived(poles.Resolvents, first=first)
         sizes, self._mean = np.abs(found.poles), found.diagonals.mean(axis=1)
         lowest = found.gap or sizes[-1] / 1000
@@ -123,8 +134,63 @@ class ResolventBasis(Basis):
         shape = np.broadcast_shapes(rows.shape, columns.shape)
         if not all(shape):
             return np.zeros(shape)
-        maps = host.Maps(self._combine, self._correlate, broadcasts=True)
+        combine = self._watched if is_traced(rows, columns) else self._combine
+        maps = host.Maps(combine, self._correlate, broadcasts=True)
         return host.linear(maps, shape, c, rows, columns)
+
+    def _watched(self, c: Host, rows: Host, columns: Host) -> Host:
+        """Compiled code that keeps meeting new vertices is reading minibatches."""
+        before, found = self.resolvents.sweeps, self._combine(c, rows, columns)
+        if self.resolvents.sweeps > before and next(self._surprises) == 3:
+            self.resolvents.keep_factors()
+            warn(_UNDECLARED, RuntimeWarning)
+        return found
+
+    def maps_whole_graph(self, rows: int, shape: tuple[int, ...], uses: object) -> bool:
+        """Whether to filter vectors of this shape at every vertex, not by entries."""
+        return (
+            8 * rows > max(self.laplacian.size, 16 * shape[0])
+            and rows * shape[0] > _MOST_ENTRIES
+            and shape[1] <= WIDTH
+            and not (is_traced(uses) or self._by_eigenvectors(shape[0]))
+        )
+
+    def apply(self, c: Array, rows: Array, columns: Array, vectors: Array) -> Array:
+        if not self.maps_whole_graph(
+            len(rows), vectors.shape, (c, rows, columns, vectors)
+        ):
+            return super().apply(c, rows, columns, vectors)
+        loads = dense.totals(vectors, columns, self.laplacian.size)
+        return self.resolvents.apply(np.asarray(c), np.asarray(loads))[rows]
+
+    def squared_norms(
+        self, filter: Filter, c: Host, rows: Host, columns: Host, vectors: Host
+    ) -> Float[Host, " n"] | None:
+        """Of the rows of K[rows, columns] vectors; None if the filter is too sharp.
+
+        For one filter, a polynomial in L is far cheaper than a solve at every pole.
+        """
+        target, top = filter_values(filter, self._points, False), self._points[-1]
+        scale = (self._functions @ c) @ target / (target @ target)
+
+        def scaled(points: Host) -> Host:
+            return (
+                scale
+                * filter_values(filter, np.r_[points, self._points], False)[
+                    : len(points)
+                ]
+            )
+
+        least = self.diagonal(c, np.r_[rows, columns]).min()
+        if (terms := chebyshev.series(scaled, top, TOLERANCE / 10 * least)) is None:
+            return None
+        matrix, total = Padded.of(self.laplacian.matrix), np.zeros(self.laplacian.size)
+        starts = range(0, vectors.shape[1], WIDTH)
+        with progress("Predicting", iterable=starts, unit="part") as bar:
+            for k in bar:
+                loads = dense.totals(vectors[:, k : k + WIDTH], columns, len(total))
+                total += dense.squares(chebyshev.apply(matrix, top, terms, loads))
+        return total[rows]
 
     def entries(self, c: Array, rows: Array, columns: Array) -> Float[Array, "n k"]:
         return self._at(c, rows[:, None], columns[None])

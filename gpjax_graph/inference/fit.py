@@ -21,6 +21,7 @@ from gpjax_graph.inference.terms import core_of
 from gpjax_graph.kernels.family import with_smoothness
 from gpjax_graph.linalg import dense
 from gpjax_graph.linalg.iterative.columns import WIDTH
+from gpjax_graph.linalg.threads import one_thread
 from gpjax_graph.resources import require_memory
 from gpjax_graph.typing import Given
 
@@ -56,7 +57,11 @@ def fit_with(
     model = with_smoothness(model, lambda x: PositiveReal(x) if eqx.is_array(x) else x)
     first, in_64_bit = checked_posterior(model, data), jax.config.jax_enable_x64
     plan = first.plan
-    with jax.enable_x64(True), np.errstate(all="ignore"):
+    with (
+        jax.enable_x64(True),
+        np.errstate(all="ignore"),
+        one_thread(plan.smoothness > 0),
+    ):
         parameters, (x, y) = Parameters(model), dense.plain((data.X, data.y))
         if not parameters.size:
             posterior = condition(model, data)

@@ -2,12 +2,15 @@
 
 import abc
 import dataclasses
+import functools
 
 import equinox as eqx
+import numpy as np
 from jaxtyping import Float, Int
 
 from gpjax_graph.bases.base import Basis, Span
 from gpjax_graph.bases.eigen import EigenBasis
+from gpjax_graph.bases.resolvent import ResolventBasis
 from gpjax_graph.latent.base import Factor, Field, Solution, chunk_for
 from gpjax_graph.linalg import dense
 from gpjax_graph.typing import Array, Draws, Key
@@ -31,6 +34,16 @@ class GramField(Field):
     def apply(self, x: Array, vectors: Float[Array, "n p"]) -> Float[Array, "k p"]:
         return dense.product(self.cross(x), vectors)
 
+    def maps_whole_graph(self, x: Array, vectors: Float[Array, "n p"]) -> bool:
+        """Whether ``apply`` costs the same at any number of rows."""
+        return False
+
+    def explained(
+        self, x: Array, root: Float[Array, "n n"]
+    ) -> Float[Array, " k"] | None:
+        """diag(C Σ⁻¹ Cᵀ) with C = ``cross(x)``, if there is a way around forming C."""
+        return None
+
     def chunk(self, rows: int) -> int:
         # Large, because with resolvents each chunk is a sweep over the poles.
         return 2 * chunk_for(rows)
@@ -41,7 +54,8 @@ class GramField(Field):
 
 class GramFactor(Factor):
     def __init__(self, field: GramField, noise: Float[Array, " n"]) -> None:
-        self.field, self.chunk = field, field.chunk(len(noise))
+        self.field, self.rows = field, field.chunk(len(noise))
+        self.chunk = chunk_for(4)  # what is as wide as the data is chunked here
         self.root = dense.cholesky(field.lower(), noise)
         self.logdet = dense.logdet(self.root)
 
@@ -52,12 +66,21 @@ class GramFactor(Factor):
         return dense.inverse(self.root).diagonal().copy()
 
     def mean(self, x: Array, solution: Solution) -> Array:
-        return self.field.apply(x, solution.alpha)
+        apply = functools.partial(self.field.apply, vectors=solution.alpha)
+        whole = self.field.maps_whole_graph(x, solution.alpha)
+        return dense.in_chunks(apply, x, len(x) if whole else self.rows, solution)
 
     def moments(self, x: Array, solution: Solution, joint: bool) -> tuple[Array, Array]:
-        cross = self.field.cross(x)
-        explained = dense.spread(dense.whiten(self.root, cross.T).T, joint)
-        mean = dense.product(cross, solution.alpha)
+        def part(x: Array) -> tuple[Array, Array]:
+            cross = self.field.cross(x)
+            explained = dense.spread(dense.whiten(self.root, cross.T).T, joint)
+            return dense.product(cross, solution.alpha), explained
+
+        if not joint and (explained := self.field.explained(x, self.root)) is not None:
+            mean = self.mean(x, solution)
+        else:
+            rows = len(x) if joint else self.rows
+            mean, explained = dense.in_chunks(part, x, rows, solution)
         return mean, self.field.prior(x, joint) - explained
 
     def slopes(
@@ -116,6 +139,22 @@ class BasisGram(BasisField, GramField):
     def apply(self, x: Array, vectors: Array) -> Array:
         rows = self.vertices_of(x)
         return self.basis.apply(self.coefficients, rows, self.vertices, vectors)
+
+    def maps_whole_graph(self, x: Array, vectors: Array) -> bool:
+        return isinstance(self.basis, ResolventBasis) and self.basis.maps_whole_graph(
+            len(x), vectors.shape, (x, self, vectors)
+        )
+
+    def explained(self, x: Array, root: Array) -> Array | None:
+        if not self.maps_whole_graph(x, root[:, :1]):
+            return None
+        assert isinstance(self.basis, ResolventBasis)
+        vectors = np.asarray(dense.whiten(root, np.eye(len(root)), transposed=True))
+        filter, pair = (
+            self.source.kernel.spectral_filter(),
+            (self.vertices_of(x), self.vertices),
+        )
+        return self.basis.squared_norms(filter, self.coefficients, *pair, vectors)
 
     def chunk(self, rows: int) -> int:
         if isinstance(self.basis, EigenBasis):

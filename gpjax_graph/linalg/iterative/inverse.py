@@ -88,7 +88,7 @@ class Marginals:
         self.prior = powers.diagonal(reach, power)
         self.diagonal = self.prior if d is None else self.prior + d
 
-    def _squares(self, block: int | Array) -> Float[Array, "2 N"]:
+    def _squares(self, block: int | Scalar) -> Float[Array, "2 N"]:
         """Of those means, and of a quantity whose variance is 1 - d · diag P⁻¹."""
         powers, power, reach = self.powers, self.power, self.reach
         white = self.root(powers.signs(block, power), WIDTH)

@@ -21,7 +21,7 @@ _NODES = (1 - np.cos(np.pi * np.arange(9) / 8)) / 2
 _SPACING, _STENCIL = 0.5, np.arange(-1.0, 3.0)
 
 
-def _interpolated(nodes: Host, values: Array, at: Scalar) -> Array:
+def _interpolated(nodes: Host, values: Array, at: Scalar) -> Scalar:
     monomials = [at**k for k in range(len(nodes))]
     weights = np.linalg.inv(np.vander(nodes, increasing=True))
     return dense.namespace(monomials).stack(monomials) @ weights @ values
@@ -96,7 +96,7 @@ class Normaliser:
             pair = values.mean(axis=1), values.var(axis=1, ddof=1)
             return dense.namespace(pair).stack(pair)
 
-        def block(basis: Array, known: Array, number: int | Array) -> Array:
+        def block(basis: Array, known: Array, number: int | Scalar) -> Array:
             probes = signs(Stream.TRACE, number + 1, size)
             probes -= dense.product(basis, dense.product(basis.T, probes))
             return moments(known + forms(probes)[0])

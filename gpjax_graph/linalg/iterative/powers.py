@@ -51,9 +51,9 @@ class Powers:
         self, reach: Scalar, power: int = 1, added: Float[Array, " N"] | None = None
     ) -> System:
         added = np.zeros(self.size) if added is None else added
-        diagonal = (1 + reach * self.degrees) ** power + added
-        condition = (1 + 2 * reach * self.degrees.mean()) ** power
-        return System(self._laplacian, reach, power, added, diagonal, condition)
+        own = (1 + reach * self.degrees) ** power
+        condition = 2**power * own.mean()
+        return System(self._laplacian, reach, power, added, own + added, condition)
 
     def smoothed(
         self, x: Float[Array, "N k"], reach: Scalar, power: int, accuracy: Accuracy
@@ -123,7 +123,7 @@ class Powers:
 
         return draws
 
-    def signs(self, block: int | Array, power: int) -> Signs:
+    def signs(self, block: int | Scalar, power: int) -> Signs:
         """Enough for ``root``."""
         edges = len(self._edges[2]) if power % 2 else 0
         return Signs.of(Stream.FIELD, block, self.size + edges)

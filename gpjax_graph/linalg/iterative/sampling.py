@@ -26,18 +26,18 @@ class Signs(NamedTuple):
     words: Int[Array, " n"]
 
     @classmethod
-    def of(cls, stream: Stream, block: int | Array, rows: int) -> "Signs":
+    def of(cls, stream: Stream, block: int | Scalar, rows: int) -> "Signs":
         def draw(block: Host) -> list[Host]:
             rng = np.random.default_rng([0x6A09E667, stream, int(block)])
             return [rng.integers(2**WIDTH, size=rows, dtype=np.int32)]
 
-        return cls(host.call(draw, [(rows,)], block)[0].astype(np.int32))
+        return cls(host.call(draw, [(rows,)], 1.0 * block)[0].astype(np.int32))
 
     def __call__(self, numbers: Int[Array, "1 k"], rows: slice) -> Float[Array, "m k"]:
         return 1.0 - 2.0 * (self.words[rows, None] >> numbers & 1)
 
 
-def signs(stream: Stream, block: int | Array, rows: int) -> Float[Array, "rows width"]:
+def signs(stream: Stream, block: int | Scalar, rows: int) -> Float[Array, "rows width"]:
     numbers = np.arange(WIDTH, dtype=np.int32)[None]
     return Signs.of(stream, block, rows)(numbers, slice(None))
 
@@ -59,7 +59,7 @@ Noise: TypeAlias = Signs | Normals  # from column numbers and rows to white nois
 def average(
     work: str,
     first: Array,
-    block: Callable[[int | Array], Array],
+    block: Callable[[int | Scalar], Array],
     error: Callable[[Array], Scalar],
 ) -> Array:
     """The mean of ``first`` and of blocks 1, 2, ..., until it is within its tolerance.

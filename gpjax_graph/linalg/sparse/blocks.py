@@ -8,6 +8,7 @@ from jaxtyping import Int
 
 from gpjax_graph.linalg.sparse.factor import SparseFactor
 from gpjax_graph.linalg.sparse.fronts import Fronts
+from gpjax_graph.linalg.threads import one_thread
 from gpjax_graph.resources import memory_budget
 from gpjax_graph.typing import Host
 
@@ -33,9 +34,18 @@ class InverseBlocks:
     def __init__(self, fronts: Fronts, diagonal: Host) -> None:
         self.fronts, self._diagonal = fronts, diagonal[:, None, None]
         self._kept: tuple[Host, dict[complex, _Solved]] = np.empty(0), {}
+        self._factors: dict[complex, SparseFactor] = {}
+        self.room = 0.0  # bytes in which whole factors may be kept
 
     def factorise(self, shift: complex | float, roots: bool = True) -> SparseFactor:
-        return SparseFactor(self.fronts, self._diagonal + shift, roots=roots)
+        if factor := self._factors.get(shift):
+            return factor
+        whole = roots or self.room > 0
+        factor = SparseFactor(self.fronts, self._diagonal + shift, roots=whole)
+        if whole and self.room > 0:
+            self.room -= sum(panel.nbytes for panel in factor.panels)
+            self._factors[shift] = factor
+        return factor
 
     def solver(self, rows: Int[Host, " n"], columns: Int[Host, " m"]) -> Solver:
         size = len(self._diagonal)
@@ -69,6 +79,7 @@ class InverseBlocks:
         right = left if square else _Paths(self.fronts, columns)
         room = min(_MOST_KEPT, memory_budget() / 8)
 
+        @one_thread()
         def solve(shift: complex, factor: SparseFactor | None) -> Host:
             factor = factor or self.factorise(shift, roots=shift not in kept)
             solved = right.solve(factor)
