@@ -31,6 +31,7 @@ def time_calls(name):
     import jax
     import matplotlib.pyplot as plt
     import networkx as nx
+    import pandas as pd
 
     import gpjax_graph as gg
     from gpjax_graph import estimators, plotting
@@ -74,28 +75,49 @@ def time_calls(name):
         """Another training set at each call, as in cross-validation."""
         return rng.permutation(train)[: count * 9 // 10]
 
+    def model_of(kernel):
+        prior = gg.GraphPrior(kernel, gpx.mean_functions.Zero())
+        return prior * gpx.likelihoods.Gaussian()
+
     kernel = timed("GraphKernel", lambda: gg.GraphKernel(graph))
-    if timed("gram", lambda: kernel.gram(data.X).as_matrix()) is not None:
+    if not name.startswith("community"):  # where a Gram matrix takes minutes
+        timed("gram", lambda: kernel.gram(data.X).as_matrix())
         timed("DiffusionKernel.gram", lambda: gg.DiffusionKernel(graph).gram(data.X))
         timed("RandomWalkKernel.gram", lambda: gg.RandomWalkKernel(graph).gram(data.X))
-        model = (
-            gg.GraphPrior(kernel, gpx.mean_functions.Zero())
-            * gpx.likelihoods.Gaussian()
+        objective = {"objective": lambda m, d: -gpx.objectives.conjugate_mll(m, d)}
+        options = objective | {"train_data": data, "verbose": False}
+        timed("fit_scipy", lambda: gpx.fit_scipy(model=model_of(kernel), **options))
+    else:
+        kernel = gg.GraphKernel(graph, smoothness=gg.Fixed(1))
+    model = timed("fit", lambda: gg.fit(model_of(kernel), data)).model
+    posterior = timed("condition", lambda: model.condition(data))
+    timed("predict", lambda: posterior(x, covariance="diagonal").variance)
+    timed("loo", posterior.loo)
+    regressor = estimators.GraphGPRegressor(graph)
+    timed("regressor.fit", lambda: regressor.fit(fold := folds(), y[fold]))
+    timed("regressor.predict", lambda: regressor.predict(test, return_std=True))
+    timed("regressor.sample_y", lambda: regressor.sample_y(test, 10))
+    regressor = estimators.GraphGPRegressor(graph, covariates=noise[:, 1:4])
+    timed("with covariates", lambda: regressor.fit(fold := folds(), y[fold]))
+    timed("summary", regressor.summary)
+    regressor = estimators.GraphGPRegressor(graph, likelihood="poisson")
+    counts = rng.poisson(5 * np.exp(np.clip(y, -4, 4) / 2))
+    timed("with counts", lambda: regressor.fit(fold := folds(), counts[fold]))
+    timed("predict_interval", lambda: regressor.predict_interval(test))
+    classifier = estimators.GraphGPClassifier(graph)
+    timed("classifier.fit", lambda: classifier.fit(fold := folds(), y[fold] > 0))
+    timed("predict_proba", lambda: classifier.predict_proba(test))
+    if size <= 2500:
+        steps = gg.aggregate_features(rng.standard_normal((size, 60)), graph, hops=2)
+        table = pd.DataFrame(
+            np.cumsum(steps, axis=1).T + rng.normal(0, 0.1, (60, size))
         )
-        fit = {
-            "objective": lambda m, d: -gpx.objectives.conjugate_mll(m, d),
-            "verbose": False,
-        }
-        timed("fit_scipy", lambda: gpx.fit_scipy(model=model, train_data=data, **fit))
-        posterior = timed("condition", lambda: model.condition(data))
-        timed("predict", lambda: posterior(x, covariance="diagonal").variance)
-        timed("loo", posterior.loo)
-        regressor = estimators.GraphGPRegressor(graph)
-        classifier = estimators.GraphGPClassifier(graph)
-        timed("regressor.fit", lambda: regressor.fit(fold := folds(), y[fold]))
-        timed("regressor.predict", lambda: regressor.predict(test, return_std=True))
-        timed("regressor.sample_y", lambda: regressor.sample_y(test, 10))
-        timed("classifier.fit", lambda: classifier.fit(fold := folds(), y[fold] > 0))
+        table = table.mask(rng.random(table.shape) < 0.2 * (size < 500))
+        forecaster = estimators.GraphGPForecaster(graph)
+        timed("forecaster.fit", lambda: forecaster.fit(table))
+        timed("impute", forecaster.impute)
+        timed("forecast", lambda: forecaster.forecast(4, return_std=True))
+    if not name.startswith("community"):
         timed(
             "plot_correlation",
             lambda: plotting.plot_correlation(graph, kernel, 0).figure.canvas.draw(),
@@ -123,6 +145,6 @@ if __name__ == "__main__":
     def cell(times):
         return " / ".join(t if isinstance(t, str) else f"{t:.2f}" for t in times)
 
-    labels = max(results, key=len)
+    labels = dict.fromkeys(label for result in results for label in result)
     rows = [[label, *(cell(r.get(label, ["–"])) for r in results)] for label in labels]
     print_table("Seconds, first / repeated", ["call", *arguments.graphs], rows)

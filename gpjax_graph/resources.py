@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import psutil
 from tqdm import tqdm
 
 _SHARE_OF_MACHINE = 0.75
+_TICK = 1.0  # seconds
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -73,9 +75,34 @@ def _gigabytes(size: int | float) -> str:
     return f"{size / 1e9:,.0f} GB" if size >= 1e10 else f"{size / 1e9:.2g} GB"
 
 
+class _Bar(tqdm):
+    """Its clock runs also within one long step."""
+
+    def __init__(self, **options: object) -> None:
+        self._closed = threading.Event()
+        super().__init__(miniters=0, **options)
+        if not self.disable:
+            threading.Thread(target=self._tick, daemon=True).start()
+
+    def _tick(self) -> None:
+        while not self._closed.wait(_TICK):
+            with self.get_lock():
+                self.update(0)
+
+    def close(self) -> None:
+        self._closed.set()
+        with self.get_lock():
+            super().close()
+
+
 def progress(description: str, delay: int = 1, **options: object) -> tqdm:
     """A bar that shows after ``delay`` seconds, only on a terminal or in a notebook."""
     shown: dict[str, object] = {"disable": None}
     if type(sys.stderr).__module__.startswith(("ipykernel", "marimo")):
         shown = {"disable": False, "position": 0}  # a cell cannot move its cursor up
-    return tqdm(desc=description, leave=False, delay=delay, **shown, **options)
+    return _Bar(desc=description, leave=False, delay=delay, **shown, **options)
+
+
+def waiting(description: str) -> tqdm:
+    """For work whose steps cannot be counted."""
+    return progress(description, 3, bar_format="{desc} [{elapsed}]")

@@ -279,5 +279,5 @@ def test_a_factor_that_would_not_fit_is_refused(memory_gb):
         ],
         axis=0,
     )
-    with pytest.raises(TooLargeError, match=r"sparse factor.* GB.*lower smoothness"):
-        pair(Graph.from_edges(*ends), 1, solver="auto")[0].condition(DATA)
+    with pytest.raises(TooLargeError, match=r"sparse factor.* GB.*iterative solver"):
+        pair(Graph.from_edges(*ends), 1, solver="precision")[0].condition(DATA)

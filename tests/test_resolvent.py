@@ -38,8 +38,9 @@ from gpjax_graph import (
     clear_cache,
     rules,
 )
-from gpjax_graph.bases import poles
+from gpjax_graph.bases import poles, resolvent
 from gpjax_graph.bases.eigen import is_decomposed
+from gpjax_graph.linalg.sparse import blocks
 from gpjax_graph.linalg.sparse.blocks import InverseBlocks
 
 GRAPH, BASES = random_graph(400), ("resolvent", "eigen")
@@ -168,6 +169,33 @@ def test_declared_vertices_serve_minibatches(factorisations):
     assert not factorisations
     assert_close(*(gram(kernel, TEST) for kernel in both), 1e-5)
     assert factorisations
+
+
+def test_undeclared_minibatches_warn_and_stop_factorising(monkeypatch):
+    clear_cache()
+    both, made = kernels(GRAPH, 3, 1.5), []
+    step = eqx.filter_jit(lambda kernel, x: kernel.gram(x).as_matrix())
+    with pytest.warns(RuntimeWarning, match=r"minibatches.*vertices=X"):
+        for k in range(4):
+            np.asarray(step(both[0], column([k, k + 9])))
+    monkeypatch.setattr(blocks, "SparseFactor", made.append)
+    assert_close(step(both[0], column([70, 90])), gram(both[1], column([70, 90])), 1e-5)
+    assert not made
+
+
+@pytest.mark.parametrize(("lengthscale", "normalise"), [(3, "vertex"), (3000, "mean")])
+def test_a_map_of_the_whole_graph(lengthscale, normalise, monkeypatch):
+    """By a polynomial in L, or by the poles if the filter is too sharp for one."""
+    monkeypatch.setattr(resolvent, "_MOST_ENTRIES", 0)
+    pair = kernels(GRAPH, lengthscale, 1.5, normalise=normalise)
+    ours, exact = (
+        model_of(k, GraphPrior).condition(dataset(range(0, 400, 20)))(
+            column(range(400)), covariance="diagonal"
+        )
+        for k in pair
+    )
+    assert_close(ours.mean, exact.mean, 1e-4)
+    assert_close(ours.variance, exact.variance, 1e-5, rtol=1e-5)
 
 
 def test_inducing_vertices():

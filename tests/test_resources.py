@@ -11,6 +11,7 @@ import networkx as nx
 import numpy as np
 import pytest
 from helpers import dataset, grid, model_of, negative_mll
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpjax_graph import (
     Fixed,
@@ -21,6 +22,7 @@ from gpjax_graph import (
     resources,
 )
 from gpjax_graph.estimators import GraphGPClassifier, GraphGPRegressor
+from gpjax_graph.linalg.threads import one_thread, threads_for
 
 
 @pytest.mark.parametrize(
@@ -89,6 +91,21 @@ def test_clear_cache_alone_frees_a_graph(solver):
     alive = fitted()
     clear_cache()
     assert alive() is None
+
+
+def test_blas_has_one_thread_except_for_large_products():
+    def counts():
+        return {x["num_threads"] for x in threadpool_info() if x["user_api"] == "blas"}
+
+    with threadpool_limits(2, "blas"):
+        with pytest.raises(KeyError), one_thread(), one_thread():
+            with threads_for(1e6):
+                assert counts() == {1}
+            with threads_for(1e10):
+                assert counts() == {2}
+            assert counts() == {1}
+            raise KeyError
+        assert counts() == {2}
 
 
 ONE_CORE = """

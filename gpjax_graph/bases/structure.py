@@ -8,7 +8,7 @@ from gpjax_graph.laplacian import NOT_SEMIDEFINITE, Laplacian
 from gpjax_graph.linalg.sparse.factor import SparseFactor
 from gpjax_graph.linalg.sparse.fronts import Fronts, factor_numbers
 from gpjax_graph.linalg.sparse.ordering import Elimination, eliminate
-from gpjax_graph.resources import require_memory
+from gpjax_graph.resources import require_memory, waiting
 
 _NO_SEPARATORS = (
     "The graph has no small separators. Let GraphPrior take its iterative solver, with "
@@ -53,7 +53,8 @@ def fronts(laplacian: Laplacian, width: float = 1.0) -> Fronts:
 
 
 def _order(laplacian: Laplacian) -> Elimination:
-    return eliminate(laplacian.matrix)
+    with waiting("Ordering"):
+        return eliminate(laplacian.matrix)
 
 
 def _cost(laplacian: Laplacian) -> tuple[float, float]:

@@ -13,6 +13,7 @@ from gpjax.kernels.base import Constant
 from gpjax.parameters import SigmoidBounded
 from jaxtyping import Float
 
+from gpjax_graph import rules
 from gpjax_graph.fixed import Fixed
 from gpjax_graph.inference import GraphPrior
 from gpjax_graph.inference.fit import fit_with
@@ -120,8 +121,20 @@ def build_model(
     kernel = (
         gpx.kernels.SumKernel(list(terms.values())) if len(terms) > 1 else terms[""]
     )
-    prior = GraphPrior(kernel, mean, 1e-9, structure.solver)
+    prior = GraphPrior(kernel, mean, 1e-9, _solver_for(laplacian, structure))
     return with_likelihood(prior, design, values), list(terms)
+
+
+def _solver_for(laplacian: Laplacian, structure: Structure) -> Solver:
+    """The search names the iterative solver when it wants it; its "auto" is exact."""
+    normalise, nu, solver, *_ = structure
+    if (
+        solver == "auto"
+        and nu in (1, 2, 3)
+        and rules.uses_iterative(laplacian, int(nu), normalise)
+    ):
+        return "precision" if rules.uses_precision(laplacian, int(nu)) else "spectral"
+    return solver
 
 
 def with_likelihood(prior: GraphPrior, design: Design, values: Values) -> Model:

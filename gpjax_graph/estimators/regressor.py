@@ -166,7 +166,10 @@ class GraphGPRegressor(RegressorMixin, GraphGP):
             return None
         (_, noise, residual), factor, solution = self.posterior_.solved
         mean = residual[:, 0] - noise * solution.alpha[:, 0]
-        variance = noise * np.maximum(1 - noise * factor.inverse_diagonal(), 0)
+        if self.posterior_.plan.is_estimated:  # these draws serve predictions too
+            variance = factor.moments(self._data().X, solution, False)[1]
+        else:
+            variance = noise * np.maximum(1 - noise * factor.inverse_diagonal(), 0)
         return np.where(reached, np.inf, float(mean.var() + variance.mean()))
 
     def _narrowing(self, x: Host, variance: Float[Host, " n"]) -> Float[Host, " n"]:

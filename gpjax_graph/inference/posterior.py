@@ -32,7 +32,7 @@ from gpjax_graph.latent.base import Field, Solution
 from gpjax_graph.latent.eigen import Complement
 from gpjax_graph.latent.linear import LinearFactor, features_of
 from gpjax_graph.linalg import dense, host
-from gpjax_graph.resources import require_memory
+from gpjax_graph.resources import require_memory, waiting
 from gpjax_graph.typing import Array, Draws, Given, Host, Key
 
 _STORED = "prior", "likelihood", "train_data"
@@ -85,9 +85,9 @@ class GraphPosterior(Posterior):
         """The converged sites of a likelihood that is not Gaussian."""
         field, mean, y = self._parts
         rule = rule_for(self.likelihood, y)
-        last = converge(
-            field, mean, rule, first_sites(rule, mean), self.plan.site_tolerance
-        )
+        with waiting("Conditioning"):
+            sites = first_sites(rule, mean)
+            last = converge(field, mean, rule, sites, self.plan.site_tolerance)
         if not is_traced(last.changes) and len(rows := self._unsettled(last)):
             warn(
                 f"The sites of rows {listing(rows.tolist())} did not converge, so this "
@@ -116,7 +116,8 @@ class GraphPosterior(Posterior):
     @dense.lazy
     def solved(self) -> Solved:
         if self.is_gaussian:
-            return self.problem.solve()
+            with waiting("Conditioning"):
+                return self.problem.solve()
         if not is_traced((last := self.sweep).sites):
             return last.solved
         return problem_of(*self._parts[:2], held_still(last.sites, self, 0)).solve()
@@ -220,23 +221,25 @@ class GraphPosterior(Posterior):
             rule, last = rule_for(self.likelihood, self._parts[2]), self.sweep
             pair = held_still((last.cavity, last.sites), self, 0)
             return dense.exported(rule.predictive(*pair))
-        errors, variances = self.solved.left_out()
+        with waiting("Leaving out"):
+            errors, variances = self.solved.left_out()
         logs = dense.namespace(variances).log(2 * np.pi * variances)
         return dense.exported(-0.5 * (logs + errors.T**2 / variances).ravel())
 
     def means(self, x: Array) -> Float[Array, "k p"]:
         _, factor, solution = self.solved
         predict = functools.partial(factor.mean, solution=solution)
-        centred = dense.in_chunks(predict, x, factor.chunk, solution)
+        with waiting("Predicting"):
+            centred = dense.in_chunks(predict, x, factor.chunk, solution)
         return mean_at(self.prior.mean_function, x) + centred
 
     def moments(self, x: Array, joint: bool) -> tuple[Float[Array, "k p"], Array]:
         """The means, and the covariance or variances that the signals share."""
         _, factor, solution = self.solved
         predict = functools.partial(factor.moments, solution=solution, joint=joint)
-        mean, spread = dense.in_chunks(
-            predict, x, len(x) if joint else factor.chunk, solution
-        )
+        with waiting("Predicting"):
+            rows = len(x) if joint else factor.chunk
+            mean, spread = dense.in_chunks(predict, x, rows, solution)
         xp, jitter = dense.namespace(spread), self.prior.jitter
         spread = (
             spread + jitter * xp.eye(len(x))
@@ -276,12 +279,13 @@ class GraphPosterior(Posterior):
         work = f"{width:,} samples at {rows:,} observations"
         require_memory(48.0 * rows * width, work, "Draw fewer at a time.")
         options = (num_features,) if isinstance(field, any_kernel.KernelGram) else ()
-        prior = field.draws(key, width, *options)
         # Matheron's rule: correct a prior draw by what it gets wrong about the data.
-        errors = noise[:, None] ** 0.5 * host.white_noise(key, 1, (rows, width))
-        correction = factor.solve(
-            residual.repeat(count, axis=1) - prior(field.source.x) - errors
-        )
+        with waiting("Sampling"):
+            prior = field.draws(key, width, *options)
+            errors = noise[:, None] ** 0.5 * host.white_noise(key, 1, (rows, width))
+            correction = factor.solve(
+                residual.repeat(count, axis=1) - prior(field.source.x) - errors
+            )
 
         def draws(x: Array) -> Array:
             mean = functools.partial(factor.mean, solution=correction)

@@ -23,7 +23,7 @@ from gpjax_graph.kernels.parameters import pinned
 from gpjax_graph.labels import unmasked
 from gpjax_graph.likelihoods import WeightedGaussian
 from gpjax_graph.linalg import dense
-from gpjax_graph.resources import require_draws
+from gpjax_graph.resources import require_draws, waiting
 from gpjax_graph.typing import Array, Draws, Given, Host, Key
 
 
@@ -79,7 +79,8 @@ class GraphPrior(gpx.Prior):
             chosen = plan.Plan(solver, split(self.kernel, shape), smoothness)
             if series := recognise(self.kernel, chosen.terms, shape[1]):
                 chosen = plan.Plan("kalman", series.terms, columns=series.columns)
-            return chosen.field(self.kernel, nowhere).draws(key, count)
+            with waiting("Sampling"):
+                return chosen.field(self.kernel, nowhere).draws(key, count)
 
         def draws(x: Array) -> Array:
             """Which columns the terms of a sum read is known only now."""

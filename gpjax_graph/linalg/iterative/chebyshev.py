@@ -35,12 +35,17 @@ def series(
 def _clenshaw(shared: tuple[Padded, float, Array, int], x: Array) -> Array:
     matrix, top, terms, count = shared
 
-    def step(k: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
-        last, before = pair
+    def step(k: Array, last: Array, before: Array) -> Array:
         mapped = 2 / top * (matrix @ last) - last
-        return terms[count - 1 - k] * x + (2 - (k == count - 1)) * mapped - before, last
+        return terms[k] * x + (1 + (k > 0)) * mapped - before
 
-    return jax.lax.fori_loop(0, count, step, (0 * x, 0 * x))[0]
+    def two_steps(k: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        """So that neither array has to be copied into the other's place."""
+        odd = step(2 * (pairs - k) - 1, *pair)
+        return step(2 * (pairs - k) - 2, odd, pair[0]), odd
+
+    pairs = (count + 1) // 2
+    return jax.lax.fori_loop(0, pairs, two_steps, (0 * x, 0 * x))[0]
 
 
 def apply(

@@ -44,6 +44,7 @@ class Padded(NamedTuple):
     def of(cls, matrix: Sparse) -> "Padded":
         counts, size = np.diff(matrix.indptr), matrix.shape[0]
         width = int(np.clip(np.ceil(1.1 * counts.mean()), 2, 16))
+        width = int(counts.max()) if counts.max() <= 2 * width <= 16 else width
         extra = np.maximum(counts - 1, 0) // width
         places: Host = np.arange(matrix.nnz) - np.repeat(matrix.indptr[:-1], counts)
         firsts = np.repeat(np.arange(size), counts)
@@ -58,6 +59,8 @@ class Padded(NamedTuple):
     def __matmul__(self, x: Float[Array, "m k"]) -> Float[Array, "n k"]:
         """For JAX arrays."""
         first, more = _sums(*self[:2], x), _sums(*self[2:4], x)
+        if not len(more):
+            return first
         return first.at[self.owners].add(
             more, indices_are_sorted=True, mode="promise_in_bounds"
         )

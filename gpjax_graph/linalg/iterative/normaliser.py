@@ -61,6 +61,8 @@ class Normaliser:
         return dense.namespace(logs).exp(logs)
 
     def variances(self, u: Scalar, vertices: Int[Array, " n"], power: int) -> Array:
+        if not is_traced(u):
+            self.trace(u, power)  # for its check that the matrix is semi-definite
         node, rest = self._place(u, _SPACING)
         table = [
             dense.take(
