@@ -36,24 +36,17 @@ class Harness:
         self.resume = resume
         self.only = only
 
-    def __call__(
-        self, program, side, graph, observed, lengthscale=5, release=False, **options
-    ):
-        """The figures that ``programs.<program>`` returns; empty if it was skipped.
-
-        With ``release``, our side is commit 2fd53d7 of this package.
-        """
+    def __call__(self, program, side, graph, observed, lengthscale=5, **options):
+        """The figures that ``programs.<program>`` returns; empty if it was skipped."""
         task = task_file(graph, observed, lengthscale)
         call = json.dumps([program, side, task.name, options], sort_keys=True)
         name = f"{side}_{hashlib.sha1(call.encode()).hexdigest()[:12]}.json"
-        saved = WORK / ("release_" * release + name)
+        saved = WORK / name
         if self.resume and saved.exists():
             return json.loads(saved.read_text())
         python = sys.executable
         if side in INTERPRETERS:
             python = os.environ.get(INTERPRETERS[side])
-        if release:
-            python = os.environ.get("RELEASE_PYTHON")
         if python is None or (self.only and side not in self.only):
             return {}
         print(f"running {call}", file=sys.stderr, flush=True)

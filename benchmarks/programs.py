@@ -32,7 +32,7 @@ def our_graph(task):
     return Graph.from_edges(task["source"], task["target"], task["weight"], vertices)
 
 
-def model_maker(side, task, smoothness=None, eigenpairs=None, solver="auto"):
+def model_maker(side, task, smoothness=None, solver="auto"):
     """Import a side, and return the function that builds its model and data."""
     import gpjax as gpx
     import jax
@@ -55,8 +55,7 @@ def model_maker(side, task, smoothness=None, eigenpairs=None, solver="auto"):
 
         def kernel():
             matrix = adjacency(task)
-            space = Graph(sp.csr_matrix(matrix) if eigenpairs else matrix.toarray())
-            base = MaternGeometricKernel(space, num=eigenpairs or matrix.shape[0])
+            base = MaternGeometricKernel(Graph(matrix.toarray()), num=matrix.shape[0])
             return GPJaxGeometricKernel(base, 1.0, nu, trainable_nu=smoothness is None)
 
     elif side == "gpjax":
@@ -78,9 +77,7 @@ def model_maker(side, task, smoothness=None, eigenpairs=None, solver="auto"):
                 graph = our_graph(task)
             else:
                 graph = sp.csgraph.laplacian(adjacency(task)).toarray()
-            return gpjax_graph.GraphKernel(
-                graph, smoothness=smoothness_parameter(), num_eigenpairs=eigenpairs
-            )
+            return gpjax_graph.GraphKernel(graph, smoothness=smoothness_parameter())
 
     def make():
         train = task["train"]
@@ -147,18 +144,6 @@ def workflow(side, task, fitter="scipy", predict=None, **options):
     } | held_out(task, vertices, mean, variance + noise**2)
 
 
-def county_fit(side, task, target):
-    """The default regressor, with the other six columns as features."""
-    from tasks import demography_table
-
-    from gpjax_graph.estimators import GraphGPRegressor
-
-    table, train, test = demography_table(), task["train"], task["test"]
-    y, start = table.pop(target).to_numpy(), perf_counter()
-    gp = GraphGPRegressor(our_graph(task), features=table).fit(train, y[train])
-    return {"score": gp.score(test, y[test]), "seconds": perf_counter() - start}
-
-
 def covariate_fit(side, task, covariates, **options):
     """The regressor, from the edge table to mean and deviation everywhere."""
     from gpjax_graph.estimators import GraphGPRegressor
@@ -171,14 +156,15 @@ def covariate_fit(side, task, covariates, **options):
     return {"seconds": perf_counter() - start, "iterations": gp.n_iter_}
 
 
-def classify(side, task):
+def classify(side, task, seed):
     """From the edge table to every vertex's class probabilities."""
     from sklearn.metrics import log_loss
     from sklearn.semi_supervised import LabelSpreading
 
     from gpjax_graph.estimators import GraphGPClassifier
 
-    y, train, test = task["y"], task["train"], task["test"]
+    y, order = task["y"], np.random.default_rng([1, seed]).permutation(task["size"])
+    train, test = np.split(order, [len(task["train"])])
     everywhere, start = np.arange(len(y)), perf_counter()
     if side == "ours":
         gp = GraphGPClassifier(our_graph(task)).fit(train, y[train])
@@ -305,20 +291,6 @@ def truncated_workflow(side, task):
     return {"seconds": seconds} | held_out(task, np.arange(len(mean)), mean, variance)
 
 
-def eigendecomposition(side, task, eigenpairs=None):
-    if side == "scipy":
-        from scipy.linalg import eigh
-
-        laplacian = sp.csgraph.laplacian(adjacency(task)).toarray(order="F")
-        start = perf_counter()
-        eigh(laplacian, driver="evd", overwrite_a=True, check_finite=False)
-    else:
-        make = model_maker(side, task, eigenpairs=eigenpairs)
-        start = perf_counter()
-        make()[0].prior.kernel.eigenvalues.unwrap().block_until_ready()
-    return {"seconds": perf_counter() - start}
-
-
 def first_and_repeated(call, repeats=15):
     times = []
     for _ in range(repeats + 1):
@@ -326,23 +298,6 @@ def first_and_repeated(call, repeats=15):
         call()
         times.append(perf_counter() - start)
     return {"first": times[0], "seconds": np.median(times[1:])}
-
-
-def combination(side, task, operation):
-    """A compiled Gram matrix: the graph kernel, an RBF, their sum or product."""
-    import equinox as eqx
-    import gpjax as gpx
-    import jax
-
-    from gpjax_graph import GraphKernel
-
-    jax.config.update("jax_enable_x64", True)
-    graph = GraphKernel(our_graph(task), active_dims=[0])
-    rbf = gpx.kernels.RBF(active_dims=[1])
-    kernels = {"graph": graph, "rbf": rbf, "sum": graph + rbf, "product": graph * rbf}
-    x = jax.device_put(np.c_[task["train"], task["y"][task["train"]]])
-    gram = eqx.filter_jit(lambda kernel, x: kernel.gram(x).as_matrix())
-    return first_and_repeated(lambda: gram(kernels[operation], x).block_until_ready())
 
 
 def aggregation(side, task, values, dtype):

@@ -2,18 +2,19 @@
 
 import argparse
 
-from harness import HERE, Harness, geometric_mean, print_table, ratio
+import pandas as pd
+from harness import Harness, geometric_mean, print_table, ratio
 
 DENSE_PEERS = ("gpjax", "geometric")
-DROPIN_CASES = [("grid-2500", 0.25), ("grid-4900", 0.1)] + [
-    (name, 0.25) for name in ("minnesota", "cora", "us_counties")
+DROPIN_CASES = [
+    (name, 0.25) for name in ("grid-2500", "minnesota", "cora", "us_counties")
 ]
 CHOICE_CASES = [("tree-40", 0.5), ("attachment-2500", 0.1), ("attachment-2500", 0.9)]
 CHOICE_CASES += [("knn-2500", 0.1), ("knn-2500", 0.9), ("tree-2500", 0.5)]
 CHOICE_CASES += [("knn-25000", 200), ("tree-25000", 200)]
 PRIOR_CASES = [
     (name, share)
-    for name in ("pems", "minnesota", "us_counties", "grid-1600", "smallworld-2000")
+    for name in ("pems", "minnesota", "grid-1600", "smallworld-2000")
     for share in (0.25, 0.9)
 ]
 
@@ -48,18 +49,6 @@ def dropin(run):
 
         compare(f"Drop-in kernel, {fitter}", DROPIN_CASES, measure, "dropin")
         compare(f"40 vertices, {fitter}", [("barbell-40", 0.5)], measure, "dropin")
-
-
-def combinations(run):
-    time = {
-        name: run("combination", "ours", "grid-2500", 0.25, operation=name).get(
-            "seconds", float("nan")
-        )
-        for name in ("graph", "rbf", "sum", "product")
-    }
-    parts = time["graph"] + time["rbf"]
-    rows = [[name, 1e3 * time[name], time[name] / parts] for name in ("sum", "product")]
-    print_table("Combined Gram matrices", ["kernel", "ms", "÷ its parts"], rows)
 
 
 def aggregation(run):
@@ -106,20 +95,6 @@ def figures(label, result, ours):
 
 
 FIGURES = ["task, method", "seconds", "GB", "RMSE", "95% coverage", "÷ our time"]
-TRUNCATED = {"eigenpairs": 500}
-
-
-def truncated_peer(run):
-    """GeometricKernels on road_ny; its construction time is the eigensolver's."""
-    return run("workflow", "geometric", "road_ny", 500, 20, predict=1000, **TRUNCATED)
-
-
-def truncation(run):
-    ours = run("eigendecomposition", "ours", "road_ny", 500, 20, **TRUNCATED)
-    peer = truncated_peer(run)
-    peer = {"seconds": peer.get("construction", 0), "gigabytes": peer.get("gigabytes")}
-    rows = [figures("ours", ours, ours), figures("GeometricKernels", peer, ours)]
-    print_table("500 eigenpairs of road_ny", FIGURES, rows)
 
 
 def precision(run):
@@ -135,18 +110,19 @@ def precision(run):
             ("fast-graph-gp", walks),
         ]:
             rows.append(figures(f"`{name}`, {label}", result, ours))
-    for name in ("road_florida", "pubmed", "facebook_pages", "mesh_copter2"):
-        nu = 2 if name == "road_florida" else 1
-        options = {"smoothness": nu, "solver": "precision", "fitter": "fit"}
-        ours = run("workflow", "ours", name, 0.1, 20, **options)
-        rows.append(figures(f"`{name}`, ours, smoothness {nu}", ours, ours))
+    ours = run("workflow", "ours", "road_florida", 0.1, 20, smoothness=2, fitter="fit")
+    rows.append(figures("`road_florida`, ours", ours, ours))
     print_table("Precision solver", FIGURES, rows)
 
 
 def classes(run):
     rows = []
-    for name in "facebook_pages", "mixture-250000":
-        ours, peer = (run("classify", side, name, 0.1) for side in ("ours", "sklearn"))
+    for name, splits in ("facebook_pages", 5), ("mixture-250000", 1):
+        results = [
+            [run("classify", side, name, 0.1, seed=k) for side in ("ours", "sklearn")]
+            for k in range(splits)
+        ]
+        ours, peer = (pd.DataFrame(side).mean() for side in zip(*results, strict=True))
         for label, found in ("ours", ours), ("LabelSpreading", peer):
             scores = [found.get(key) for key in ("accuracy", "log loss", "seconds")]
             rows.append([f"`{name}`, {label}", *scores, ratio(found, peer)])
@@ -162,27 +138,13 @@ def communities(run):
 
 
 def resolvent(run):
-    pubmed, road = (
-        run("workflow", "ours", name, 500, 20, predict=1000, fitter="fit")
-        for name in ("pubmed", "road_ny")
-    )
-    dense = run("eigendecomposition", "scipy", "pubmed", 500, 20)
-    rows = [
-        figures("`pubmed`, ours", pubmed, pubmed),
-        figures("`pubmed`, SciPy's eigendecomposition alone", dense, pubmed),
-        figures("`road_ny`, ours", road, road),
-        figures("`road_ny`, GeometricKernels", truncated_peer(run), road),
-    ]
+    rows = []
+    for name, predict in ("pubmed", 1000), ("road_ny", 1000), ("road_ny", None):
+        ours = run("workflow", "ours", name, 500, 20, predict=predict, fitter="fit")
+        rows.append(figures(f"`{name}`, at {predict or 'all'} vertices", ours, ours))
+    peer = run("truncated_workflow", "geometric", "road_ny", 500, 20)
+    rows.append(figures("`road_ny`, GeometricKernels", peer, ours))
     print_table("Resolvent basis", FIGURES, rows)
-    steps = [
-        [
-            name,
-            1e3
-            * run("evaluation", "ours", name, 500, 20, repeats=20).get("seconds", 0),
-        ]
-        for name in ("pubmed", "road_ny")
-    ]
-    print_table("A training step once the blocks exist", ["graph", "ms"], steps)
 
 
 def choice(run):
@@ -203,32 +165,17 @@ def choice(run):
 
 
 def covariates(run):
-    rows = []
-    for name in "road_ny", "road_florida":
-        plain, ten = (
-            run("covariate_fit", "ours", name, 0.1, 20, covariates=k) for k in (0, 10)
-        )
-        rows.append([name, ten.get("seconds"), ratio(ten, plain), ten.get("gigabytes")])
-    print_table("Ten covariates", ["graph", "seconds", "÷ none", "GB"], rows)
-
-
-def features(run):
-    rows = []
-    for target in "income", "education", "unemployment", "election":
-        old, new = (
-            run(
-                "county_fit", "ours", "county_demography", 0.6, release=r, target=target
-            )
-            for r in (True, False)
-        )
-        rows.append([target, new.get("seconds"), ratio(old, new)])
-    print_table("County features", ["target", "seconds", "× commit 2fd53d7"], rows)
+    plain, ten = (
+        run("covariate_fit", "ours", "road_ny", 0.1, 20, covariates=k) for k in (0, 10)
+    )
+    row = [ten.get("seconds"), ratio(ten, plain), ten.get("gigabytes")]
+    print_table("Ten covariates on road_ny", ["seconds", "÷ none", "GB"], [row])
 
 
 def counts(run):
     run("disease_map", "tmb", "streets-100", 1.0, 20)  # compiles, outside its clock
     rows = []
-    for name in "knn-2000", "knn-20000", "knn-100000", "road_ny":
+    for name in "knn-2000", "knn-20000", "road_ny":
         peer = run("disease_map", "tmb", name, 1.0, 20)
         for estimator in False, True:
             ours = run("disease_map", "ours", name, 1.0, 20, estimator=estimator)
@@ -247,118 +194,20 @@ def counts(run):
     print_table("A million counts", ["seconds", "÷ Gaussian", "GB"], [row])
 
 
-def release(run):
-    """Against commit 2fd53d7, which had only GPJax's fitters."""
-    roads = [
-        ((name, 0.1, 20), {"smoothness": 2}) for name in ("road_ny", "road_florida")
-    ]
-    models = [*roads, *((case, {}) for case in PRIOR_CASES)]
-    rows = []
-    for case, options in models:
-        old = run("workflow", "ours", *case, release=True, **options)
-        new = run("workflow", "ours", *case, fitter="fit", **options)
-        gain = new.get("evidence", 0) - old.get("evidence", 0)
-        speed = [new.get("seconds"), ratio(old, new), ratio(new, old, "gigabytes")]
-        rows.append([f"`{case[0]}`, {case[1]:.0%}", *speed, gain])
-    header = ["graph, observed", "fit (s)", "× fit_scipy then", "memory ÷ then"]
-    print_table("fit", [*header, "evidence gained"], rows)
-
-
-def unchanged_calls(run):
-    """The same programs, with GPJax's fitters, now and at commit 2fd53d7."""
-    small, far = ("barbell-40", 0.5), {"predict": 1000}
-    sparse = {"smoothness": 1, "solver": "precision"}
-    calls = [
-        *(
-            ("workflow", "dropin", case, {"fitter": fitter})
-            for fitter in ("scipy", "adam")
-            for case in [*DROPIN_CASES, small]
-        ),
-        *(("workflow", "ours", case, {}) for case in PRIOR_CASES),
-        *(
-            ("evaluation", "ours", ("grid-2500", share), {"repeats": 50})
-            for share in (0.25, 0.5, 0.9, 1.0)
-        ),
-        *(
-            ("combination", "ours", ("grid-2500", 0.25), {"operation": operation})
-            for operation in ("sum", "product")
-        ),
-        *(("workflow", "ours", case, far | {"smoothness": 2}) for case in CHOICE_CASES),
-        *(
-            ("workflow", "ours", (name, 0.1, 20), {"smoothness": 2})
-            for name in ("us_counties", "road_ny", "road_florida")
-        ),
-        *(
-            ("workflow", "ours", (name, 0.1, 20), sparse)
-            for name in ("pubmed", "facebook_pages", "mesh_copter2")
-        ),
-        *(
-            (program, "ours", (name, 500, 20), options)
-            for name in ("pubmed", "road_ny")
-            for program, options in [("workflow", far), ("evaluation", {"repeats": 20})]
-        ),
-        ("eigendecomposition", "ours", ("road_ny", 500, 20), TRUNCATED),
-    ]
-    rows = []
-    for program, side, case, options in calls:
-        old, new = (
-            run(program, side, *case, release=r, **options) for r in (True, False)
-        )
-        label = f"{program}, {side}, {case}, {options}"
-        rows.append([label, new.get("seconds"), ratio(new, old)])
-    print_table("Unchanged calls", ["program", "seconds", "÷ then"], rows)
-
-
-def scaling(run):
-    import matplotlib.pyplot as plt
-
-    sizes = [side**2 for side in (32, 50, 100, 200, 500, 1000)]
-    sides = {
-        "gpjax_graph": ("workflow", "ours", sizes, {"smoothness": 2, "fitter": "fit"}),
-        "GPJax": ("workflow", "gpjax", sizes[:2], {"smoothness": 2}),
-        "GeometricKernels, 500 eigenpairs": (
-            "truncated_workflow",
-            "geometric",
-            sizes[:4],
-            {},
-        ),
-        "fast-graph-gp": ("random_walk_workflow", "fast_graph_gp", sizes[:4], {}),
-    }
-    figure, axes = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
-    for label, (program, side, reach, options) in sides.items():
-        results = [
-            run(program, side, f"streets-{n}", 0.1, 20, **options) for n in reach
-        ]
-        for ax, key in zip(axes, ("seconds", "gigabytes"), strict=True):
-            ax.loglog(reach, [r.get(key) for r in results], "o-", label=label)
-            ax.set(xlabel="vertices", ylabel=key)
-    figure.legend(
-        *axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4
-    )
-    (HERE.parent / "docs").mkdir(exist_ok=True)
-    figure.savefig(HERE.parent / "docs" / "scaling.png", dpi=110)
-
-
 SUITES = {
     suite.__name__: suite
     for suite in (
         dropin,
-        combinations,
         aggregation,
         evaluation,
         graph_prior,
-        truncation,
         precision,
         classes,
         communities,
         resolvent,
         choice,
-        scaling,
         covariates,
-        features,
         counts,
-        release,
-        unchanged_calls,
     )
 }
 

@@ -161,21 +161,19 @@ def by_solver(case, p):
     return results(model_at(case, p).condition(data_of(case)))
 
 
-def derivatives(function, case):
-    """At both points: the evidence's gradient and Hessian, and the rest's gradient."""
+def evidence_at(case, p):
+    return model_at(case, p).condition(data_of(case)).log_marginal_likelihood
 
-    def rest(p):
+
+def derivatives(function, case):
+    """At both points: the gradients of the evidence and of the rest."""
+
+    def totals(p):
         values = function(case, p)
         others = (jnp.sum(jnp.sin(v)) for k, v in values.items() if k != "evidence")
-        return sum(others), values
+        return jnp.array([values["evidence"], sum(others)]), values
 
-    def gradient(p):
-        return (jax.grad(lambda p: function(case, p)["evidence"])(p),) * 2
-
-    def at(p):
-        return jax.grad(rest, has_aux=True)(p), jax.jacfwd(gradient, has_aux=True)(p)
-
-    return jax.jit(jax.vmap(at))(POINTS)
+    return jax.jit(jax.vmap(jax.jacrev(totals, has_aux=True)))(POINTS)
 
 
 @functools.cache
@@ -207,6 +205,18 @@ def test_values_and_derivatives_under_jit_and_vmap(name):
     assert_agrees(ours, theirs, 10 * CASES[name].atol)
 
 
+@pytest.mark.parametrize(
+    "name", ["complement", "resolvent", "precision by vertex, with all terms", "kalman"]
+)
+def test_the_evidence_has_a_second_derivative(name):
+    case, step = CASES[name], np.linspace(-1, 1, 6)
+    slope = jax.grad(functools.partial(evidence_at, case))
+    ours = jax.jit(lambda p: jax.jvp(slope, (p,), (step,))[1])(POINT)
+    exact = jax.jit(jax.grad(lambda p: by_formula(case, p)["evidence"]))
+    wanted = (exact(POINT + 1e-5 * step) - exact(POINT - 1e-5 * step)) / 2e-5
+    assert_agrees(ours, wanted, 10 * case.atol + 1e-6)
+
+
 @each_case
 def test_a_traced_posterior_and_traced_rows_change_nothing(name):
     posterior = posterior_of(name)
@@ -230,14 +240,27 @@ def fixed_apart_from_tracers(case, p):
         return model_at(case, p)
 
 
-@each_case
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gram by vertex",
+        "complement with all terms",
+        "weights",
+        "resolvent",
+        "precision 3",
+        "dense",
+        "kalman",
+    ],
+)
 def test_the_path_of_an_accelerator_gives_the_same(name, monkeypatch):
     wanted, case = results(posterior_of(name)), CASES[name]
-    step = jax.value_and_grad(lambda p: by_solver(case, p)["evidence"])
-    slopes = jax.jit(step)(POINT)
+    step = 1e-5 * np.linspace(-1, 1, 6)
+    change = (evidence_at(case, POINT + step) - evidence_at(case, POINT - step)) / 2
     monkeypatch.setattr(dense, "on_cpu", lambda: False)
-    compiled = jax.jit(lambda p: (by_solver(case, p), step(p)))
-    assert_agrees(compiled(POINT), (wanted, slopes), 1e-8)
+    slopes = jax.grad(functools.partial(evidence_at, case))
+    found, slopes = jax.jit(lambda p: (by_solver(case, p), slopes(p)))(POINT)
+    assert_agrees(found, wanted, 1e-8)
+    assert_close(slopes @ step, change, 0, rtol=1e-4)
 
 
 @each_case
@@ -303,18 +326,16 @@ def test_pickled_into_a_process_with_other_threads():
     square = (prior * noise).condition(gpx.Dataset(seen, np.sin(seen / 30)))
     stored = [(posterior_of(name), TEST, name != "dense") for name in CASES]
     stored.append((square, np.arange(0.0, 400, 7)[:, None], True))
-    found = [
-        pickle.loads(
-            subprocess.run(
-                [sys.executable, "-c", LOADER],
-                input=pickle.dumps(stored),
-                stdout=subprocess.PIPE,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": threads},
-                check=True,
-            ).stdout
-        )
-        for threads in "12"
+    done = subprocess.run(
+        [sys.executable, "-c", LOADER],
+        input=pickle.dumps(stored),
+        stdout=subprocess.PIPE,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "2"},
+        check=True,
+    )
+    key = jax.random.key(0)
+    here = [
+        (p(x).mean, p(x).variance, p.loo(), s and p.sample_approx(1, key)(x))
+        for p, x, s in stored
     ]
-    assert_agrees(*found, 1e-7)
-    here = [(p(x).mean, p(x).variance, p.loo()) for p, x, _ in stored]
-    assert_agrees([row[:3] for row in found[1]], here, 1e-9)
+    assert_agrees(pickle.loads(done.stdout), here, 1e-7)

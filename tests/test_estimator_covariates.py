@@ -114,7 +114,7 @@ def test_islands_of_a_large_graph_have_the_spread_of_the_data():
     graph = Graph.from_edges(*mainland.neighbour_list, vertices=range(8105))
     seen = rng.permutation(8100)[:6000]
     y = np.sin(seen // 90 / 9) * np.cos(seen % 90 / 7) + 0.1 * rng.standard_normal(6000)
-    gp = GraphGPRegressor(graph).fit(seen, y)
+    gp = GraphGPRegressor(graph, smoothness=2).fit(seen, y)
     assert gp.posterior_.solver == "precision"
     assert_close(gp.predict([8103], return_std=True)[1], [y.std()], 0.05)
     assert_close(gp.sample_y([8103], 200).std(), y.std(), 0.1)

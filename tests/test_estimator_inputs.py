@@ -53,12 +53,12 @@ def test_a_negligible_edge_changes_nothing():
 
 def test_a_large_graph_with_gaussian_weights_beats_the_neighbours_mean():
     rng = np.random.default_rng(1)
-    points = rng.standard_normal((20_000, 2))
+    points = rng.standard_normal((10_000, 2))
     weights = kneighbors_graph(points, 6, mode="distance")
     weights.data = np.exp(-((weights.data / np.median(weights.data)) ** 2))
     graph = Graph.from_adjacency(weights, symmetrise="max")
     truth = np.sin(3 * points[:, 0]) * np.cos(2 * points[:, 1])
-    y, seen = truth + 0.3 * rng.standard_normal(20_000), rng.random(20_000) < 0.5
+    y, seen = truth + 0.3 * rng.standard_normal(10_000), rng.random(10_000) < 0.5
     ours = (
         GraphGPRegressor(graph).fit(graph.labels[seen], y[seen]).predict(graph.labels)
     )

@@ -12,13 +12,23 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 DOCUMENTS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def run(program, folder):
-    done = subprocess.run(
-        [sys.executable, program], cwd=folder, capture_output=True, text=True
-    )
+# One process spares the imports. Each program must still turn 64-bit mode on itself.
+RUNNER = """
+import runpy, sys, jax
+for program in sys.argv[1:]:
+    jax.config.update("jax_enable_x64", False)
+    print(end="\\f")
+    runpy.run_path(program, run_name="__main__")
+"""
+
+
+def run(programs, folder):
+    """What each printed."""
+    command = [sys.executable, "-c", RUNNER, *programs]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert not re.search(r"\bnan\b", done.stdout), done.stdout
-    return done.stdout
+    return done.stdout.split("\f")[1:]
 
 
 # What each example must print: a pattern, and the range of the number in it.
@@ -47,26 +57,20 @@ CLAIMS = {
 }
 
 
-@pytest.mark.parametrize(
-    "example", sorted(ROOT.glob("examples/*.py")), ids=lambda p: p.name
-)
-def test_example(example, tmp_path):
-    printed = run(example, tmp_path)
-    for pattern, low, high in CLAIMS[example.stem]:
-        assert low <= float(re.search(pattern, printed)[1]) <= high, printed
-    for picture in re.findall(r'savefig\("(.*?)"', example.read_text()):
-        assert (tmp_path / picture).stat().st_size > 10_000
+def test_examples(tmp_path):
+    examples = sorted(ROOT.glob("examples/*.py"))
+    for example, printed in zip(examples, run(examples, tmp_path), strict=True):
+        for pattern, low, high in CLAIMS[example.stem]:
+            assert low <= float(re.search(pattern, printed)[1]) <= high, printed
+        for picture in re.findall(r'savefig\("(.*?)"', example.read_text()):
+            assert (tmp_path / picture).stat().st_size > 10_000
 
 
-@pytest.mark.parametrize(
-    "document",
-    [p for p in DOCUMENTS if BLOCK.search(p.read_text())],
-    ids=lambda p: p.name,
-)
-def test_code_blocks(document, tmp_path):
-    program = tmp_path / "blocks.py"
-    program.write_text("\n".join(BLOCK.findall(document.read_text())))
-    run(program, tmp_path)
+def test_code_blocks(tmp_path):
+    programs = [tmp_path / f"{document.stem}.py" for document in DOCUMENTS]
+    for document, program in zip(DOCUMENTS, programs, strict=True):
+        program.write_text("\n".join(BLOCK.findall(document.read_text())))
+    assert len(run(programs, tmp_path)) == len(DOCUMENTS)
 
 
 @pytest.mark.parametrize("document", DOCUMENTS, ids=lambda p: p.name)

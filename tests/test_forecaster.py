@@ -110,9 +110,10 @@ def test_a_season_on_a_complete_table():
 
 
 def test_a_dear_series_reaches_the_same_peak(monkeypatch):
+    wanted = fitted().log_marginal_likelihood_  # which is cached, so before the patch
     monkeypatch.setattr(rules, "is_dear_series", lambda *_: True)
     found = GraphGPForecaster(RING).fit(TABLE).log_marginal_likelihood_
-    assert abs(found - fitted().log_marginal_likelihood_) < 2
+    assert abs(found - wanted) < 2
 
 
 @pytest.mark.parametrize("likelihood", ["gaussian", "student"])

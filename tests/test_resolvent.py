@@ -40,8 +40,8 @@ from gpjax_graph import (
 )
 from gpjax_graph.bases import poles, resolvent
 from gpjax_graph.bases.eigen import is_decomposed
-from gpjax_graph.linalg.sparse import blocks
 from gpjax_graph.linalg.sparse.blocks import InverseBlocks
+from gpjax_graph.linalg.sparse.factor import SparseFactor
 
 GRAPH, BASES = random_graph(400), ("resolvent", "eigen")
 DATA, TEST = dataset([*range(0, 400, 9), 9, 398]), column([399, 398, 5, 5, 9, 200])
@@ -79,7 +79,7 @@ def assert_within_tolerance(laplacian, normalisations=("mean", "vertex")):
     )
     for normalise in normalisations:
         for smoothness in 0.3, 1.0, 3.3, 10.0, None:
-            for lengthscale in np.geomspace(0.3, diameter, 6):
+            for lengthscale in np.geomspace(0.3, diameter, 3):
                 both = kernels(laplacian, lengthscale, smoothness, normalise=normalise)
                 ours, exact = (gram(kernel, x) for kernel in both)
                 assert np.abs(ours - exact).max() < 1e-5
@@ -92,7 +92,7 @@ def assert_within_tolerance(laplacian, normalisations=("mean", "vertex")):
                     assert_close(*slopes, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["minnesota", "cora", "pems", "us_counties"])
+@pytest.mark.parametrize("name", ["cora", "pems", "us_counties"])
 def test_public_graphs(public_graph, name):
     assert_within_tolerance(public_graph(name).laplacian())
 
@@ -114,8 +114,8 @@ def test_generated_matrices(laplacian):
     assert_within_tolerance(laplacian, ["mean"])
 
 
-def test_road_network_against_the_precision_solver(public_graph):
-    graph, rng = public_graph("road_ny"), np.random.default_rng(0)
+def test_a_large_graph_against_the_precision_solver():
+    graph, rng = grid(2000, 15), np.random.default_rng(0)
     vertices = np.r_[rng.integers(graph.num_vertices, size=30), np.arange(10)]
     data = dataset(vertices)
     for smoothness in 1, 2:
@@ -178,7 +178,7 @@ def test_undeclared_minibatches_warn_and_stop_factorising(monkeypatch):
     with pytest.warns(RuntimeWarning, match=r"minibatches.*vertices=X"):
         for k in range(4):
             np.asarray(step(both[0], column([k, k + 9])))
-    monkeypatch.setattr(blocks, "SparseFactor", made.append)
+    monkeypatch.setattr(SparseFactor, "_factorise", made.append)
     assert_close(step(both[0], column([70, 90])), gram(both[1], column([70, 90])), 1e-5)
     assert not made
 

@@ -32,7 +32,7 @@ def series(
 
 
 @columns.compiled
-def _clenshaw(shared: tuple[Padded, float, Array, int], x: Array) -> Array:
+def _clenshaw(shared: tuple[Padded, Array, Array, Array], x: Array) -> Array:
     matrix, top, terms, count = shared
 
     def step(k: Array, last: Array, before: Array) -> Array:
