@@ -163,7 +163,7 @@ def classify(side, task, seed):
 
     from gpjax_graph.estimators import GraphGPClassifier
 
-    y, order = task["y"], np.random.default_rng([1, seed]).permutation(task["size"])
+    y, order = task["y"], np.random.default_rng([1, seed]).permutation(len(task["y"]))
     train, test = np.split(order, [len(task["train"])])
     everywhere, start = np.arange(len(y)), perf_counter()
     if side == "ours":

@@ -102,13 +102,10 @@ def precision(run):
     for name in ("road_ny", "us_counties"):
         task = (name, 0.1, 20)
         ours = run("workflow", "ours", *task, smoothness=2, fitter="fit")
-        walks = run("random_walk_workflow", "fast_graph_gp", *task)
-        cut = run("truncated_workflow", "geometric", *task)
-        for label, result in [
-            ("ours", ours),
-            ("GeometricKernels", cut),
-            ("fast-graph-gp", walks),
-        ]:
+        peers = {"GeometricKernels": run("truncated_workflow", "geometric", *task)}
+        if name == "us_counties":  # on road_ny it takes longer than the other
+            peers["fast-graph-gp"] = run("random_walk_workflow", "fast_graph_gp", *task)
+        for label, result in ({"ours": ours} | peers).items():
             rows.append(figures(f"`{name}`, {label}", result, ours))
     ours = run("workflow", "ours", "road_florida", 0.1, 20, smoothness=2, fitter="fit")
     rows.append(figures("`road_florida`, ours", ours, ours))

@@ -309,6 +309,7 @@ def test_auto_iterates_only_where_factors_fill_in(monkeypatch):
 
     assert iterates(expander(11_000))
     assert not any(map(iterates, [expander(3000), grid(110), nx.star_graph(11_000)]))
+    assert not iterates(Graph.from_edges([0], [1], None, range(101_000)))
     # The largest graphs are told apart without an ordering.
     monkeypatch.setattr(rules.structure, "factor_bytes", None)
     assert iterates(expander(101_000))
@@ -342,3 +343,4 @@ def test_classes_spread_better_than_by_label_spreading():
         np.mean(chances.argmax(axis=1) == y) >= np.mean(peer.transduction_ == y) - 0.01
     )
     assert log_loss(y, chances) < log_loss(y, peer.label_distributions_)
+    assert_close(gp.fit([0, 1], ["a", "a"]).predict_proba([5]), [[1.0]])

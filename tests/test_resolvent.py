@@ -183,11 +183,15 @@ def test_undeclared_minibatches_warn_and_stop_factorising(monkeypatch):
     assert not made
 
 
-@pytest.mark.parametrize(("lengthscale", "normalise"), [(3, "vertex"), (3000, "mean")])
-def test_a_map_of_the_whole_graph(lengthscale, normalise, monkeypatch):
+@pytest.mark.parametrize(
+    ("lengthscale", "normalise", "offset"),
+    [(3, "vertex", 0), (3, "mean", 0.5), (3000, "mean", 0)],
+)
+def test_a_map_of_the_whole_graph(lengthscale, normalise, offset, monkeypatch):
     """By a polynomial in L, or by the poles if the filter is too sharp for one."""
     monkeypatch.setattr(resolvent, "_MOST_ENTRIES", 0)
-    pair = kernels(GRAPH, lengthscale, 1.5, normalise=normalise)
+    laplacian = GRAPH.laplacian() + offset * sp.eye_array(400)
+    pair = kernels(laplacian, lengthscale, 1.5, normalise=normalise)
     ours, exact = (
         model_of(k, GraphPrior).condition(dataset(range(0, 400, 20)))(
             column(range(400)), covariance="diagonal"

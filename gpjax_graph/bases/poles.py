@@ -196,11 +196,9 @@ class Resolvents:
 
     def apply(self, coefficients: Host, vectors: Float[Host, "N p"]) -> Host:
         """Σₖ cₖ Bₖ vectors, at every vertex."""
-        total, weights = (
-            coefficients[0] * vectors,
-            coefficients[1:].copy().view(complex),
-        )
-        for weight, pole in zip(weights.conj(), _sweep(self.poles), strict=True):
+        total = coefficients[0] * vectors
+        weights = coefficients[1::2] - 1j * coefficients[2::2]
+        for weight, pole in zip(weights, _sweep(self.poles), strict=True):
             solved = self._inverse.factorise(pole).solve(vectors[:, None])[:, 0]
             total += (weight * pole * solved).real
         return total

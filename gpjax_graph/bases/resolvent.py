@@ -156,9 +156,8 @@ class ResolventBasis(Basis):
         )
 
     def apply(self, c: Array, rows: Array, columns: Array, vectors: Array) -> Array:
-        if not self.maps_whole_graph(
-            len(rows), vectors.shape, (c, rows, columns, vectors)
-        ):
+        uses = c, rows, columns, vectors
+        if not self.maps_whole_graph(len(rows), vectors.shape, uses):
             return super().apply(c, rows, columns, vectors)
         loads = dense.totals(vectors, columns, self.laplacian.size)
         return self.resolvents.apply(np.asarray(c), np.asarray(loads))[rows]
@@ -170,16 +169,13 @@ class ResolventBasis(Basis):
 
         For one filter, a polynomial in L is far cheaper than a solve at every pole.
         """
-        target, top = filter_values(filter, self._points, False), self._points[-1]
-        scale = (self._functions @ c) @ target / (target @ target)
+        fitted, top = self._functions @ c, 1.02 * self._points[-1]
 
         def scaled(points: Host) -> Host:
-            return (
-                scale
-                * filter_values(filter, np.r_[points, self._points], False)[
-                    : len(points)
-                ]
-            )
+            """The filter itself, which is smoother than its fit, at the fit's scale."""
+            both = filter_values(filter, np.r_[points, self._points], False)
+            values, known = np.split(both, [len(points)])
+            return values * (fitted @ known) / (known @ known)
 
         least = self.diagonal(c, np.r_[rows, columns]).min()
         if (terms := chebyshev.series(scaled, top, TOLERANCE / 10 * least)) is None:

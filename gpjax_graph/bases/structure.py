@@ -42,7 +42,9 @@ def _mixing(laplacian: Laplacian) -> float:
     x = kept * np.random.default_rng(0).standard_normal(size, "f4")
     for _ in range(25):
         x = 0.2 * x + shares * (pattern @ x)
-    return float(0.45 / np.median(x**2))  # 0.45 is the median of a squared normal
+    if not (walked := kept * degrees > 0).any():
+        return 0.0
+    return float(0.45 / np.median(x[walked] ** 2))  # the median of a squared normal
 
 
 def fronts(laplacian: Laplacian, width: float = 1.0) -> Fronts:

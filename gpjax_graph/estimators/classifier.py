@@ -38,12 +38,11 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
     classes 0, 1, ... is an error, since it could be either.
 
     It regresses on one indicator per class, which every solver can do in one pass.
-    Probabilities are a softmax of the square roots of the predicted indicators,
-    with a sharpness fitted to the leave-one-out predictions of the training data.
+    Probabilities are a softmax of the square roots of the predicted indicators, with a
+    sharpness fitted to predictions of training rows that are left out.
     """
 
     _normalised_laplacian = True
-    _gain = 1.0
 
     def __init__(
         self,
@@ -71,6 +70,9 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
             max_iter=max_iter,
         )
         self.unlabelled = unlabelled
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__({"_gain": 1.0} | state)
 
     def _labelled(
         self, rows: Rows, y: Given[npt.ArrayLike], weights: Given[npt.ArrayLike | None]
@@ -172,9 +174,11 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
         def best(gain: float) -> OptimizeResult:
             return minimize_scalar(loss, bounds=(-8, 4), args=(gain,), method="bounded")
 
-        if self.posterior_.plan.is_estimated:  # its bounded lengthscale shrinks means
-            self._gain = min(_GAINS, key=lambda gain: best(gain).fun)
-        self._sharpness = float(np.exp(best(self._gain).x))
+        # With the iterative solver, a bounded lengthscale shrinks the means.
+        gains = _GAINS if self.posterior_.plan.is_estimated else _GAINS[:1]
+        found = {gain: best(gain) for gain in gains}
+        self._gain = min(gains, key=lambda gain: found[gain].fun)
+        self._sharpness = float(np.exp(found[self._gain].x))
         self._offsets = offsets(self._sharpness)
 
     @in_64_bit

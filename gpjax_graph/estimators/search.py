@@ -37,6 +37,16 @@ class Choices(NamedTuple):
     max_iter: int
 
 
+def _should_iterate(laplacian: Laplacian, choices: Choices, classes: bool) -> bool:
+    kernel, normalise, nu, solver, _ = choices
+    return (
+        solver == "auto"
+        and kernel != "learned"
+        and nu in (None, 1, 2, 3)
+        and rules.uses_iterative(laplacian, 1 if classes else int(nu or 1), normalise)
+    )
+
+
 class Search:
     def __init__(
         self,
@@ -46,19 +56,15 @@ class Search:
         data: gpx.Dataset,
         choices: Choices,
     ) -> None:
-        self.graph, self.laplacian, self.design = graph, laplacian, design
-        self.data, self.choices, self.evaluations = data, choices, 0
-        nu, classes = choices.smoothness, data.y.shape[1] > 1
-        self.iterates = choices.solver == "iterative" or (
-            choices.solver == "auto"
-            and choices.kernel != "learned"
-            and nu in (None, 1, 2, 3)
-            and rules.uses_iterative(laplacian, 1 if classes else int(nu or 1), "mean")
-        )
+        classes = data.y.shape[1] > 1
+        if _should_iterate(laplacian, choices, classes):
+            choices = choices._replace(solver="iterative")
+        self.iterates = choices.solver == "iterative"
         # Products slow down as the field lengthens, and classes gain little by it.
         self.spreads = self.iterates and classes
-        if self.spreads:
-            self.design = design._replace(reach=_REACH)
+        self.design = design._replace(reach=_REACH) if self.spreads else design
+        self.graph, self.laplacian = graph, laplacian
+        self.data, self.choices, self.evaluations = data, choices, 0
 
     def laplacian_of(self, structure: Structure) -> Laplacian:
         return normalised(self.graph) if structure.learned else self.laplacian
@@ -118,9 +124,9 @@ class Search:
     def _smoothnesses(self) -> tuple[list[int | float | None], bool]:
         """What to try in turn, and whether a sparse factor may solve those."""
         _, _, nu, solver, _ = self.choices
-        wholes = rules.whole_smoothnesses(self.laplacian, self.data.n)
         if self.iterates:
             return [nu] if nu else [2] if self.spreads else [1, 2], True
+        wholes = rules.whole_smoothnesses(self.laplacian, self.data.n)
         if solver == "precision" or (self.design.likelihood in COUNTS and not wholes):
             wholes = [1, 2, 3]
         elif solver == "spectral":
@@ -131,7 +137,6 @@ class Search:
     def _matern(self) -> Fitted:
         (first, *rest), sparse = self._smoothnesses()
         solver = self.choices.solver if sparse else "spectral"
-        solver = "iterative" if self.iterates else solver
         nonlinear = self._nonlinear and not sparse
         structure = Structure(
             "mean", first, solver, False, self._needs_effect, nonlinear

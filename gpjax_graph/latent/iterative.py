@@ -94,9 +94,7 @@ class Iterative(Markov):
     def coloured(self, key: Key, count: int) -> Array:
         def draws(reach: Scalar, key: Key) -> Array:
             white = self.shifted.root(reach, self.power)(Normals(key), count)
-            return self.shifted.smoothed(
-                white, reach, -(-self.power // 2), inverse.EXACT
-            )
+            return self.shifted.coloured(white, reach, self.power, inverse.EXACT)
 
         return without_derivative(draws, self.reach, key)
 
@@ -105,7 +103,9 @@ class IterativeFactor(MarkovFactor):
     field: Iterative
 
     def _solve(self, rhs: Array) -> Array:
-        field = self.field
+        field, work = self.field, f"{rhs.shape[1]:,} solves on {self.size:,} vertices"
+        remedy = "Use fewer covariates, features, samples or columns of y."
+        require_memory(8.0 * (4 + 2 * field.power) * rhs.size, work, remedy)
         system = field.shifted.system(field.reach, field.power, self.d)
         return inverse.solve(field.shifted, system, rhs, field.accuracy)
 
@@ -158,7 +158,7 @@ class IterativeFactor(MarkovFactor):
 
         def simulate(block: int) -> tuple[Scalar, Scalar, Array]:
             white = root(powers.signs(block, power), WIDTH)
-            draws = powers.smoothed(white, field.reach, -(-power // 2), ROUGH)
+            draws = powers.coloured(white, field.reach, power, ROUGH)
             noise = self._at_rows(signs(Stream.NOISE, block, self.size))
             noise *= (self.share / self.weights)[:, None] ** 0.5
             found = self.solve(field.scale**0.5 * self._at_rows(draws) + noise)

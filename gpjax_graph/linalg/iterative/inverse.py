@@ -93,7 +93,7 @@ class Marginals:
         powers, power, reach = self.powers, self.power, self.reach
         white = self.root(powers.signs(block, power), WIDTH)
         if self.d is None:
-            x = powers.smoothed(white, reach, -(-power // 2), ROUGH)
+            x = powers.coloured(white, reach, power, ROUGH)
             pull = self.prior[:, None] * x - powers.raised(white, reach, power // 2)[-1]
             misfit = pull
         else:

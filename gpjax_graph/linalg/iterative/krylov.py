@@ -67,7 +67,7 @@ class Run(NamedTuple):
         """
 
         def column(steps: Host, energies: Host, *settings: Host) -> Host:
-            steps, energies = steps[steps > 0], energies[steps > 0]
+            steps, energies = steps[steps != 0], energies[steps != 0]
             if not len(steps):
                 return np.zeros(shape)
             ratios = energies[1:] / energies[:-1]
@@ -150,9 +150,8 @@ def _round(shared: tuple[System, Accuracy], state: _State) -> _State:
         _dots(r, r / (1 + added)) / accuracy.error**2,
     ) / _dots(x, x)
     further = jnp.where(excess > 1, state.energy / excess / 2, jnp.inf)
-    return state._replace(
-        goal=jnp.where(state.energy > state.goal, state.goal, further)
-    )
+    goal = jnp.where(state.energy > state.goal, state.goal, further)
+    return state._replace(goal=goal)
 
 
 def _run(system: System, rhs: Float[Array, "N k"], accuracy: Accuracy) -> Run:
@@ -174,6 +173,7 @@ def _run(system: System, rhs: Float[Array, "N k"], accuracy: Accuracy) -> Run:
         state = _start((system.preconditioner, tolerance), rhs)
         state = dense.repeat(advance, state, unfinished, MOST_STEPS)
     energy, goal = dense.plain((state.energy, state.goal))
-    run, unit = refuse_if((state.run, state.unit), (energy > goal).any(), NOT_CONVERGED)
+    failed = ~(energy <= goal).all()
+    run, unit = refuse_if((state.run, state.unit), failed, NOT_CONVERGED)
     (x, steps, energies), unit = columns.lowered((run, unit))
     return Run(x * unit, steps.astype(float), energies * unit**2)

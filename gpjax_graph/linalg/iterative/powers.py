@@ -29,11 +29,8 @@ class Powers:
     """L has no positive entry off its diagonal."""
 
     def __init__(self, matrix: Sparse) -> None:
-        self.matrix, self.size, self.degrees = (
-            matrix,
-            matrix.shape[0],
-            matrix.diagonal(),
-        )
+        self.matrix, self.size = matrix, matrix.shape[0]
+        self.degrees = matrix.diagonal()
         self._laplacian = columns.everywhere(Padded.of(matrix))
 
     def multiply(self, x: Float[Array, "N k"]) -> Float[Array, "N k"]:
@@ -62,6 +59,12 @@ class Powers:
         for _ in range(power):
             x = self.system(reach).solve(x, accuracy)
         return x
+
+    def coloured(
+        self, white: Float[Array, "N k"], reach: Scalar, power: int, accuracy: Accuracy
+    ) -> Float[Array, "N k"]:
+        """From the draws of ``root`` to those of N(0, M^(-power))."""
+        return self.smoothed(white, reach, (power + 1) // 2, accuracy)
 
     def diagonal(self, reach: Scalar, power: int) -> Float[Array, " N"]:
         """Of M^power."""
