@@ -11,6 +11,8 @@ from collections.abc import Iterator
 
 from threadpoolctl import ThreadpoolController
 
+from gpjax_graph.typing import Host
+
 _WORTH_THREADS = 1e8  # operations in one call
 
 
@@ -56,6 +58,13 @@ def one_thread(wanted: bool = True) -> contextlib._GeneratorContextManager[None]
 
 def threads_for(operations: float) -> contextlib.AbstractContextManager[None]:
     """Lifts the limit around a call that is large enough."""
-    return (
-        _limit.held(0, 1) if operations > _WORTH_THREADS else contextlib.nullcontext()
-    )
+    if operations > _WORTH_THREADS:
+        return _limit.held(0, 1)
+    return contextlib.nullcontext()
+
+
+def product(left: Host, right: Host) -> Host:
+    """``left @ right``, for matrices or stacks of them."""
+    each = 8.0 if left.dtype.kind == "c" else 2.0
+    with threads_for(each * left.shape[-2] * left.shape[-1] * right.shape[-1]):
+        return left @ right

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Int
 
+from gpjax_graph.linalg import threads
 from gpjax_graph.linalg.sparse.factor import SparseFactor
 from gpjax_graph.linalg.sparse.fronts import Fronts
-from gpjax_graph.linalg.threads import one_thread
 from gpjax_graph.resources import memory_budget
 from gpjax_graph.typing import Host
 
@@ -79,7 +79,7 @@ class InverseBlocks:
         right = left if square else _Paths(self.fronts, columns)
         room = min(_MOST_KEPT, memory_budget() / 8)
 
-        @one_thread()
+        @threads.one_thread()
         def solve(shift: complex, factor: SparseFactor | None) -> Host:
             factor = factor or self.factorise(shift, roots=shift not in kept)
             solved = right.solve(factor)
@@ -91,7 +91,7 @@ class InverseBlocks:
             result = np.zeros((len(rows), len(columns)), factor.dtype)
             for front in sorted(divided.keys() & solved.keys()):
                 (down, a), (across, b) = divided[front], solved[front]
-                result[down, across] += a.T @ b
+                result[down, across] += threads.product(a.T, b)
             return result[np.ix_(left.place, right.place)]
 
         return solve
@@ -131,7 +131,10 @@ class _Paths:
         divided = {}
         for front, span, b, k, *_ in self.steps:
             part = solved[front][1]
-            divided[front] = span, factor.panels[b][k, : len(part)] @ part
+            divided[front] = (
+                span,
+                threads.product(factor.panels[b][k, : len(part)], part),
+            )
         return divided
 
     def solve(self, factor: SparseFactor) -> _Solved:
@@ -150,6 +153,6 @@ class _Paths:
             if parent >= 0:
                 rest = slice(p, p + len(above))
                 waiting[parent].append(
-                    (above, span, work[rest] - panel[rest] @ work[:p])
+                    (above, span, work[rest] - threads.product(panel[rest], work[:p]))
                 )
         return solved

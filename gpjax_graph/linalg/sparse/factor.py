@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Inexact, Shaped
 
+from gpjax_graph.linalg import threads
 from gpjax_graph.linalg.sparse.fronts import Fronts
-from gpjax_graph.linalg.threads import one_thread, threads_for
 from gpjax_graph.typing import Host
 
 
@@ -46,7 +46,7 @@ class SparseFactor:
         with fronts.workspace(self.b, self.dtype) as work:
             self.logdet = self._factorise(work, diagonal, roots)
 
-    @one_thread()
+    @threads.one_thread()
     def _factorise(self, work: Host, diagonal: Host, roots: bool) -> float:
         fronts, b, values = self.fronts, self.b, self.scale * self.fronts.values
         work[:] = 0
@@ -85,7 +85,7 @@ class SparseFactor:
         with self.fronts.workspace(self.b, self.dtype) as work:
             return self._selected_inverse(work, product)
 
-    @one_thread()
+    @threads.one_thread()
     def _selected_inverse(self, work: Host, product: bool) -> Selected:
         fronts, b = self.fronts, self.b
         cells, per_vertex = self._cells(work)
@@ -109,7 +109,7 @@ class SparseFactor:
         np.add.at(total, row, up * (fronts.front[row] != fronts.front[column]))
         return Selected(diagonal, across, total)
 
-    @one_thread()
+    @threads.one_thread()
     def solve(self, rhs: Shaped[Host, "N given k"]) -> Inexact[Host, "N b k"]:
         """Unknowns beyond the ``given`` ones have a zero right-hand side."""
         x = self._spread(rhs)
@@ -119,12 +119,12 @@ class SparseFactor:
             own = x[batch.positions].reshape(len(panel), p, -1)
             if batch.boundary.size:
                 at = batch.boundary[..., None] * len(within) + within
-                change = panel[:, p:] @ own
+                change = threads.product(panel[:, p:], own)
                 np.subtract.at(x.reshape(-1), at.ravel(), change.ravel())
-            own[:] = panel[:, :p] @ own
+            own[:] = threads.product(panel[:, :p], own)
         return self._back(x)
 
-    @one_thread()
+    @threads.one_thread()
     def colour(self, white: Float[Host, "N 1 k"]) -> Float[Host, "N 1 k"]:
         """Turn white noise into draws whose covariance is the inverse."""
         x = self._spread(white)
@@ -146,7 +146,7 @@ class SparseFactor:
                 count, _, p = panel.shape
                 known = x.take(batch.boundary, axis=0).reshape(count, -1, x.shape[2])
                 own = x[batch.positions].reshape(count, p, -1)
-                own -= panel[:, p:].mT @ known
+                own -= threads.product(panel[:, p:].mT, known)
         return x.take(self.fronts.position, axis=0)
 
 
@@ -156,7 +156,7 @@ def _eliminate(
     """Store the multipliers and return the Schur complement; pivots are inverted."""
     p = panel.shape[2]
     coupling = panel[:, p:]
-    multipliers = _product(coupling, panel[:, :p])
+    multipliers = threads.product(coupling, panel[:, :p])
     update = _symmetric_product(multipliers, coupling.mT)
     coupling[:] = multipliers
     return np.subtract(rest, update, out=update)
@@ -167,7 +167,7 @@ def _substitute(
 ) -> None:
     """Complete the inverse of each front, given its two diagonal blocks."""
     p = multipliers.shape[2]
-    across = _product(fronts[:, p:, p:], multipliers)
+    across = threads.product(fronts[:, p:, p:], multipliers)
     fronts[:, :p, :p] += _symmetric_product(multipliers.mT, across)
     fronts[:, p:, :p] = np.negative(across, out=across)
     fronts[:, :p, p:] = across.mT
@@ -204,18 +204,15 @@ def _invert(blocks: Inexact[Host, "count p p"], b: int) -> float:
     return logdet
 
 
-def _product(left: Host, right: Host) -> Host:
-    with threads_for(2.0 * left[0].size * right.shape[-1]):
-        return left @ right
-
-
 def _symmetric_product(left: Host, right: Host) -> Host:
     size = left.shape[-2]
     if size < 400:
-        return _product(left, right)
+        return threads.product(left, right)
     result = np.empty((len(left), size, size), left.dtype)
     edges = np.linspace(0, size, min(size // 200, 6) + 1).astype(int)
     for low, high in itertools.pairwise(edges):
-        result[:, low:high, :high] = _product(left[:, low:high], right[:, :, :high])
+        result[:, low:high, :high] = threads.product(
+            left[:, low:high], right[:, :, :high]
+        )
         result[:, :low, low:high] = result[:, low:high, :low].mT
     return result
