@@ -184,7 +184,7 @@ class GraphGPClassifier(ClassifierMixin, GraphGP):
     @in_64_bit
     def predict_proba(self, vertices: Given[Labelled]) -> Float[Host, "n classes"]:
         """One column per entry of ``classes_``."""
-        means = self._gain * self._means(vertices)
+        means = self._means(vertices) * self._gain
         return softmax(self._scores(means, self._sharpness, self._offsets), axis=1)
 
     def predict(self, vertices: Given[Labelled]) -> Host:
