@@ -115,7 +115,6 @@ def workflow(side, task, fitter="scipy", predict=None, **options):
     vertices = task["test"][:predict] if predict else np.arange(task["size"])
     start = perf_counter()
     model, data = make()
-    built = perf_counter() - start
     common = {"objective": negative_mll, "train_data": data, "verbose": False}
     if fitter == "fit":
         import gpjax_graph
@@ -135,7 +134,6 @@ def workflow(side, task, fitter="scipy", predict=None, **options):
     noise = float(val(model.likelihood.obs_stddev))
     return {
         "seconds": seconds,
-        "construction": built,
         "evidence": -float(history[-1]),
         "iterations": len(history),
         "solver": getattr(posterior, "solver", ""),

@@ -112,7 +112,7 @@ class Laplacian:
     @functools.cached_property
     def is_attractive(self) -> bool:
         """Whether no entry off the diagonal is positive, as for any graph's."""
-        return bool((self.matrix.data > 0).sum() == (self.matrix.diagonal() > 0).sum())
+        return _is_attractive(self.matrix)
 
     @functools.cached_property
     def ignores_constants(self) -> bool:
@@ -220,13 +220,16 @@ def _check_minors(matrix: Sparse, resolution: float) -> None:
         raise ValueError(_IS_ADJACENCY if matrix.min() >= 0 else NOT_SEMIDEFINITE)
 
 
+def _is_attractive(matrix: Sparse) -> bool:
+    return bool((matrix.data > 0).sum() == (matrix.diagonal() > 0).sum())
+
+
 def _with_exact_null_space(matrix: Sparse, resolution: float) -> tuple[Sparse, float]:
     """Restore the zero row sums of a Laplacian that was stored in low precision."""
     if resolution == EPSILON:
         return matrix, resolution
     sums, diagonal = matrix.sum(axis=1), matrix.diagonal()
     slack = resolution * np.sqrt(np.diff(matrix.indptr)) * diagonal
-    only_diagonal_positive = (matrix.data > 0).sum() == (diagonal > 0).sum()
-    if only_diagonal_positive and (np.abs(sums) <= slack).all():
+    if _is_attractive(matrix) and (np.abs(sums) <= slack).all():
         return as_sparse(matrix - sp.diags_array(sums), "Laplacian")[0], EPSILON
     return matrix, resolution

@@ -39,7 +39,9 @@ class Estimate(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class FitResult:
-    """``converged`` says that no step could gain more than about 0.001 nats."""
+    """``converged`` says that no step could gain more than about 0.001 nats, or 0.02
+    with the iterative solver.
+    """
 
     model: Model
     posterior: Posterior
