@@ -1,4 +1,7 @@
+import collections
 import functools
+import gc
+import inspect
 import os
 from pathlib import Path
 
@@ -15,17 +18,40 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("PJRT_NPROC", "1")
 # Tests run compiled code once, so optimising it only costs time.
 jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # for subprocesses
+
+CHECKED_CALLS, calls = 5, collections.Counter()
 
 
-def unless_nested(function=None, *, typechecker, check=jaxtyping.jaxtyped):
-    """A closure's checks would be compiled again each time that it is made."""
+def checked_at_first(function=None, *, typechecker, check=jaxtyping.jaxtyped):
+    """Checking every step of a fit makes it five times slower, and finds no more."""
     if function is None:
-        return functools.partial(unless_nested, typechecker=typechecker)
-    nested = "<locals>" in function.__qualname__
-    return function if nested else check(function, typechecker=typechecker)
+        return functools.partial(checked_at_first, typechecker=typechecker)
+    if "<locals>" in function.__qualname__:
+        return function  # its checks would be compiled each time that it is made
+    checked = check(function, typechecker=typechecker)
+    if not inspect.isfunction(function):
+        return checked
+
+    @functools.wraps(function)
+    def counted(*arguments, **options):
+        calls[function] += 1
+        version = checked if calls[function] <= CHECKED_CALLS else function
+        return version(*arguments, **options)
+
+    return counted
 
 
-jaxtyping.jaxtyped = unless_nested
+jaxtyping.jaxtyped = checked_at_first
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection walks all the imported modules
+
+
+@pytest.fixture(autouse=True)
+def checks_start_again():
+    calls.clear()
 
 
 @pytest.fixture
