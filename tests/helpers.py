@@ -109,17 +109,33 @@ def assert_close(actual, expected, atol=1e-9, *, rtol=0.0):
     np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
 
 
-def assert_same_posterior(ours, theirs, x, tolerance):
+def answers(posterior, x):
+    joint = posterior(x)
+    evidence, loo = posterior.log_marginal_likelihood, posterior.loo()
+    return evidence, loo, joint.mean, joint.covariance()
+
+
+def assert_answers(ours, wanted, x, tolerance):
+    (evidence, loo, mean, covariance), found = map(np.asarray, wanted), answers(ours, x)
+    marginal, spread = ours(x, covariance="diagonal"), max(covariance.max(), 1)
     # Log densities grow without bound as the noise falls, so they compare by ratio.
-    evidence = ours.log_marginal_likelihood, theirs.log_marginal_likelihood
-    assert_close(*evidence, 0, rtol=tolerance)
-    assert_close(ours.loo(), theirs.loo(), tolerance * np.abs(theirs.loo()).max())
-    joint, marginal, expected = ours(x), ours(x, covariance="diagonal"), theirs(x)
-    spread = tolerance * max(expected.variance.max(), 1)
-    assert_close(joint.covariance(), expected.covariance(), spread)
-    assert_close(marginal.variance, expected.variance, spread)
-    for prediction in joint, marginal:
-        assert_close(prediction.mean, expected.mean, tolerance)
+    assert_close(found[0], evidence, 0, rtol=tolerance)
+    assert_close(found[1], loo, tolerance * np.abs(loo).max())
+    assert_close([found[2], marginal.mean], [mean, mean], tolerance)
+    assert_close(found[3], covariance, tolerance * spread)
+    assert_close(marginal.variance, covariance.diagonal(), tolerance * spread)
+
+
+def assert_same_posterior(ours, theirs, x, tolerance):
+    assert_answers(ours, answers(theirs, x), x, tolerance)
+
+
+def assert_same_as_gpjax(ours, plain, data, x, tolerance, gradients):
+    """For two models. GPJax is compiled whole, not one operation at a time."""
+    wanted = eqx.filter_jit(lambda model: answers(model.condition(data), x))(plain)
+    assert_answers(ours.condition(data), wanted, x, tolerance)
+    slopes = (value_and_gradient(negative_mll, m, data) for m in (ours, plain))
+    assert_close(*slopes, gradients)
 
 
 def assert_moments(samples, mean, covariance):

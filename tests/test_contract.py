@@ -121,28 +121,28 @@ def prior_covariance(case, p, x):
     weights = (1 + VALUES[kept] * p[0] ** 2 / (2 * nu)) ** -nu
     matrix = (VECTORS[:, kept] * weights) @ VECTORS[:, kept].T
     scale = matrix.diagonal() if "normalise" in options else matrix.diagonal().mean()
-    scale = jnp.broadcast_to(scale, 60) ** -0.5
+    scale = np.broadcast_to(scale, 60) ** -0.5
     vertices = x[:, 0].astype(int)
     matrix = (p[1] * scale[:, None] * matrix * scale)[np.ix_(vertices, vertices)]
     if case.timed:
-        matrix *= jnp.exp(-np.abs(x[:, 2, None] - x[:, 2]) / p[5])
+        matrix *= np.exp(-np.abs(x[:, 2, None] - x[:, 2]) / p[5])
     return matrix + sum(other_matrix(name, p[5], x) for name in case.others)
 
 
 def by_formula(case, p):
     data, n = data_of(case), len(case.seen)
     prior = prior_covariance(case, p, np.vstack([data.X, TEST]))
-    noisy = prior[:n, :n] + jnp.eye(n) * (stddev_of(case, p) ** 2 + JITTER)
-    inverse, residual = jnp.linalg.inv(noisy), data.y - p[4]
+    noisy = prior[:n, :n] + np.eye(n) * (stddev_of(case, p) ** 2 + JITTER)
+    inverse, residual = np.linalg.inv(noisy), np.asarray(data.y) - p[4]
     alpha, gain = inverse @ residual, prior[n:, :n] @ inverse
     covariance = prior[n:, n:] - gain @ prior[:n, n:] + JITTER * np.eye(len(TEST))
-    logdet, own = jnp.linalg.slogdet(2 * np.pi * noisy)[1], inverse.diagonal()
+    (sign, size), own = np.linalg.slogdet(2 * np.pi * noisy), inverse.diagonal()
     return {
-        "evidence": -jnp.sum(residual * alpha) / 2 - logdet,
-        "loo": (jnp.log(own / (2 * np.pi)) - alpha.T**2 / own).ravel() / 2,
+        "evidence": -np.sum(residual * alpha) / 2 - size - np.log(sign),
+        "loo": (np.log(own / (2 * np.pi)) - alpha.T**2 / own).ravel() / 2,
         "mean": (p[4] + gain @ residual).T.ravel(),
-        "variance": jnp.tile(covariance.diagonal(), 2),
-        "covariance": jnp.kron(np.eye(2), covariance),
+        "variance": np.tile(covariance.diagonal(), 2),
+        "covariance": np.kron(np.eye(2), covariance),
     }
 
 
@@ -165,20 +165,20 @@ def evidence_at(case, p):
     return model_at(case, p).condition(data_of(case)).log_marginal_likelihood
 
 
-def derivatives(function, case):
-    """At both points: the gradients of the evidence and of the rest."""
-
-    def totals(p):
-        values = function(case, p)
-        others = (jnp.sum(jnp.sin(v)) for k, v in values.items() if k != "evidence")
-        return jnp.array([values["evidence"], sum(others)]), values
-
-    return jax.jit(jax.vmap(jax.jacrev(totals, has_aux=True)))(POINTS)
+def totals(values, xp):
+    """The evidence, and one number that depends on all the rest."""
+    others = (xp.sin(v).sum() for k, v in values.items() if k != "evidence")
+    return xp.array([values["evidence"], sum(others)])
 
 
-@functools.cache
+def slopes_by_formula(case, p):
+    """By complex steps, which are exact to round-off."""
+    moved = [totals(by_formula(case, p + 1e-20j * e), np) for e in np.eye(len(p))]
+    return np.imag(moved).T / 1e-20
+
+
 def expected(name):
-    return jax.jit(lambda p: by_formula(CASES[name], p))(POINT)
+    return by_formula(CASES[name], POINT)
 
 
 @functools.cache
@@ -201,8 +201,14 @@ def test_eager_values(name):
 
 @each_case
 def test_values_and_derivatives_under_jit_and_vmap(name):
-    ours, theirs = (derivatives(f, CASES[name]) for f in (by_solver, by_formula))
-    assert_agrees(ours, theirs, 10 * CASES[name].atol)
+    def summed(p):
+        values = by_solver(case, p)
+        return totals(values, jnp), values
+
+    case = CASES[name]
+    found = jax.jit(jax.vmap(jax.jacrev(summed, has_aux=True)))(POINTS)
+    wanted = [(slopes_by_formula(case, p), by_formula(case, p)) for p in POINTS]
+    assert_agrees(found, jax.tree.map(lambda *x: np.stack(x), *wanted), 10 * case.atol)
 
 
 @pytest.mark.parametrize(
@@ -212,8 +218,8 @@ def test_the_evidence_has_a_second_derivative(name):
     case, step = CASES[name], np.linspace(-1, 1, 6)
     slope = jax.grad(functools.partial(evidence_at, case))
     ours = jax.jit(lambda p: jax.jvp(slope, (p,), (step,))[1])(POINT)
-    exact = jax.jit(jax.grad(lambda p: by_formula(case, p)["evidence"]))
-    wanted = (exact(POINT + 1e-5 * step) - exact(POINT - 1e-5 * step)) / 2e-5
+    ahead, behind = (slopes_by_formula(case, POINT + h * step) for h in (1e-5, -1e-5))
+    wanted = (ahead - behind)[0] / 2e-5
     assert_agrees(ours, wanted, 10 * case.atol + 1e-6)
 
 

@@ -9,6 +9,7 @@ from gpjax.kernels import Linear, White
 from gpjax.kernels.base import Constant
 from helpers import (
     assert_close,
+    assert_same_as_gpjax,
     assert_same_posterior,
     column,
     dense_kernel,
@@ -18,7 +19,6 @@ from helpers import (
     model_of,
     negative_mll,
     random_graph,
-    value_and_gradient,
 )
 
 from gpjax_graph import Fixed, Graph, GraphKernel, GraphPrior, LearnedKernel, fit
@@ -35,10 +35,7 @@ def test_sums_keep_the_solver_and_gpjax_numbers(solver, constant):
     kernel = White() + MATERN + Linear([1, 2]) + Constant(constant=constant)
     ours, plain = model_of(kernel, GraphPrior, solver=solver), model_of(kernel)
     assert ours.condition(DATA).solver.startswith(solver)
-    assert_same_posterior(ours.condition(DATA), plain.condition(DATA), X[25:], 1e-7)
-    assert_close(
-        *(value_and_gradient(negative_mll, m, DATA) for m in (ours, plain)), 1e-6
-    )
+    assert_same_as_gpjax(ours, plain, DATA, X[25:], 1e-7, 1e-6)
 
 
 def test_gradient_in_the_covariates():

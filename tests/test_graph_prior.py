@@ -15,6 +15,7 @@ from gpjax.mean_functions import Constant
 from gpjax.parameters import NonNegativeReal, val
 from helpers import (
     assert_close,
+    assert_same_as_gpjax,
     assert_same_posterior,
     column,
     dataset,
@@ -89,12 +90,8 @@ def models(name, columns=1):
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_gpjax(name):
     ours, plain, data = models(name)
-    posterior = ours.condition(data)
-    assert posterior.solver == f"spectral-{CASES[name][3]}"
-    assert_same_posterior(posterior, plain.condition(data), TEST, 1e-8)
-    assert_close(
-        *(value_and_gradient(negative_mll, m, data) for m in (ours, plain)), 1e-8
-    )
+    assert ours.condition(data).solver == f"spectral-{CASES[name][3]}"
+    assert_same_as_gpjax(ours, plain, data, TEST, 1e-8, 1e-8)
 
 
 def test_stored_gram_blocks_stay_exact_over_many_parameters():

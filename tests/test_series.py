@@ -11,6 +11,7 @@ from helpers import (
     RUNTIME,
     assert_close,
     assert_moments,
+    assert_same_as_gpjax,
     assert_same_posterior,
     grid,
     model_of,
@@ -107,20 +108,14 @@ def both(kernel, **options):
 def test_posterior_and_gradient(solver, filtering):
     data = data_at(scattered() if solver == "kalman" else complete())
     ours, theirs = both(everything())
-    posterior = ours.condition(data)
-    assert posterior.solver == solver
-    assert_same_posterior(posterior, theirs.condition(data), anywhere(data.X), 3e-6)
-    found, wanted = (value_and_gradient(negative_mll, x, data) for x in (ours, theirs))
-    assert_close(found, wanted, 1e-4)
+    assert ours.condition(data).solver == solver
+    assert_same_as_gpjax(ours, theirs, data, anywhere(data.X), 3e-6, 1e-4)
 
 
 def test_one_term_on_a_complete_table_takes_any_time_kernel():
     data, (ours, theirs) = data_at(complete()), both(space() * RBF([1], 2.0) * season())
-    posterior = ours.condition(data)
-    assert posterior.solver == "kronecker"
-    assert_same_posterior(posterior, theirs.condition(data), anywhere(data.X), 1e-8)
-    found, wanted = (value_and_gradient(negative_mll, x, data) for x in (ours, theirs))
-    assert_close(found, wanted, 1e-7)
+    assert ours.condition(data).solver == "kronecker"
+    assert_same_as_gpjax(ours, theirs, data, anywhere(data.X), 1e-8, 1e-7)
     prior, x = both(space() * RBF([1], 2.0))[0].prior, anywhere(data.X)
     spread = prior.sample_approx(500, jax.random.key(0))(x).std(axis=1)
     assert_close(spread, np.sqrt(prior(x).variance), 0, rtol=0.3)
@@ -182,12 +177,13 @@ def test_the_gradient_in_the_times(filtering):
     x = scattered(steps=10_000)
 
     def slopes(model):
-        return jax.grad(lambda x: negative_mll(model, data_at_times(x)))(x)[:, 1]
+        return jax.grad(lambda x: negative_mll(model, data_at_times(x)))
 
     def data_at_times(x):
         return gpx.Dataset(x, np.sin(np.arange(len(x)))[:, None])
 
-    assert_close(*map(slopes, both(space() * Matern32([1]))), 1e-7)
+    ours, theirs = map(slopes, both(space() * Matern32([1])))
+    assert_close(ours(x)[:, 1], jax.jit(theirs)(x)[:, 1], 1e-7)
 
 
 def test_a_long_series_matches_the_closed_form_for_one_vertex():
