@@ -77,7 +77,11 @@ def uses_iterative(laplacian: Laplacian, smoothness: int, normalise: str) -> boo
     # Each vertex's prior variance takes hundreds of draws, at several lengthscales.
     flops = structure.factor_flops(laplacian) / (100 if normalise == "vertex" else 1)
     fill = flops / max(laplacian.matrix.nnz, 1)
-    return smoothness**3 * flops > 1e10 and fill > _DENSE_FILL * smoothness**2
+    # Products slow down with the smoothness too. At 2 they still beat every method but
+    # a cheap factor; at 3, hubs can stall them.
+    wary = smoothness == 3 or uses_precision(laplacian, smoothness)
+    bar = _DENSE_FILL * (smoothness**2 if wary else 1)
+    return smoothness**3 * flops > 1e10 and fill > bar
 
 
 def affords_restarts(rows: int, factorised: int) -> bool:
