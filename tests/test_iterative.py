@@ -31,7 +31,8 @@ from gpjax_graph import (
     fit,
     rules,
 )
-from gpjax_graph.estimators import GraphGPClassifier, GraphGPRegressor
+from gpjax_graph.estimators import GraphGPClassifier, GraphGPRegressor, search
+from gpjax_graph.estimators.fitting import Design, Fitted
 from gpjax_graph.laplacian import as_laplacian
 from gpjax_graph.linalg import dense
 from gpjax_graph.linalg.iterative import krylov, powers
@@ -111,6 +112,7 @@ def test_a_fit_ends_within_one_standard_error(name):
     )
     assert ours.converged and "±" in repr(ours) and "±" not in repr(exact)
     assert_within_one_error(ours, exact)
+    assert ours.evidence_error == ours.posterior.evidence_error
     assert abs(ours.evidence - exact.evidence) < 4 * ours.evidence_error + 1
 
 
@@ -310,9 +312,28 @@ def test_auto_iterates_only_where_factors_fill_in(monkeypatch):
     assert iterates(expander(11_000))
     assert not any(map(iterates, [expander(3000), grid(110), nx.star_graph(11_000)]))
     assert not iterates(Graph.from_edges([0], [1], None, range(101_000)))
+    # A smoother model's factor is dearer still; it must not fall back to eigenpairs.
+    dear = as_laplacian(expander(11_000))
+    monkeypatch.setattr(rules.structure, "factor_flops", lambda x: 5e4 * x.matrix.nnz)
+    assert rules.uses_iterative(dear, 2, "mean")
     # The largest graphs are told apart without an ordering.
     monkeypatch.setattr(rules.structure, "factor_bytes", None)
     assert iterates(expander(101_000))
+
+
+def test_a_smoother_model_must_win_by_more_than_the_noise(monkeypatch):
+    def chosen(gain):
+        def optimised(_model, _terms, _design, structure, *_):
+            evidence = gain * (structure.smoothness == 2)
+            return Fitted(structure, {}, evidence, 1, None, {}, 3.0), None
+
+        monkeypatch.setattr(search, "optimised", optimised)
+        choices = search.Choices("auto", "auto", None, "iterative", 10)
+        data = posteriors("rough")[0].train_data
+        found = search.Search(GRAPH, as_laplacian(GRAPH), Design({}), data, choices)
+        return found.best().structure.smoothness
+
+    assert (chosen(5.0), chosen(7.0)) == (1, 2)
 
 
 def test_the_estimators_agree_with_the_direct_solver():

@@ -52,6 +52,7 @@ class Fitted(NamedTuple):
     evaluations: int
     problem: str | None
     estimates: dict[str, Estimate] | None = None
+    error: float = 0.0  # of the evidence, where it is an estimate
 
 
 class Design(NamedTuple):
@@ -167,6 +168,7 @@ def optimised(
 ) -> tuple[Fitted, GraphPosterior]:
     """``model`` was built from ``start``, and ``terms`` names its kernel's parts."""
     if design.likelihood == "gaussian":
+        # With a bounded lengthscale the noise ends at its floor, so it may start there.
         margin = 1.2 if design.reach == np.inf else 1.001
         noise = max(start.get("noise", 0.3), margin * design.least_noise)
         bounded = SigmoidBounded(min(noise, 50.0), low=design.least_noise, high=100.0)
@@ -181,7 +183,7 @@ def optimised(
             f"it was still moving after {result.evaluations} steps. Raise max_iter."
         )
     found = values, result.evidence, result.evaluations, problem, estimates
-    return Fitted(structure, *found), result.posterior
+    return Fitted(structure, *found, result.evidence_error), result.posterior
 
 
 def _renamed(path: str, terms: list[str]) -> str:

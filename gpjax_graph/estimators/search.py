@@ -92,12 +92,13 @@ class Search:
     def _challenge(
         self, old: Fitted, new: Structure, start: Values, margin: float
     ) -> Fitted:
-        """The new structure must raise the evidence by more than ``margin``."""
+        """The new structure must gain more than ``margin`` and both errors."""
+        bar = old.evidence + old.error + margin
         try:
-            found = self._try(new, start, old.evidence + margin)
+            found = self._try(new, start, bar)
         except OutOfRangeError:  # as when products cannot solve a smoother model
             return old
-        return found if found.evidence > old.evidence + margin else old
+        return found if found.evidence - found.error > bar else old
 
     def _normalisations(self) -> list[Normalise]:
         if self.choices.normalise != "auto":

@@ -66,7 +66,8 @@ def fit_with(
         if not parameters.size:
             posterior = condition(model, data)
             value = float(posterior.log_marginal_likelihood)
-            return FitResult(model, posterior, value, 1, True, {})
+            error = float(posterior.evidence_error) if plan.is_estimated else 0.0
+            return FitResult(model, posterior, value, 1, True, {}, error)
         require_memory(
             64.0 * parameters.size * (parameters.size + y.size),
             f"Fitting {parameters.size:,} parameters to {y.size:,} values",
@@ -76,15 +77,16 @@ def fit_with(
         size = core_of(model.prior.kernel)[0].num_vertex if plan.smoothness else 0
         restart = effort.restart and rules.affords_restarts(len(x), size)
         working, noise = plan._replace(brief=not restart), 0.0
+        guesses = starts.GUESSES[: None if restart else 1]
         if plan.is_estimated:
             effort = effort._replace(tolerance=max(effort.tolerance, _ESTIMATED))
             # Simulation need not be far more exact than the climb.
             blocks = min(plan.blocks, math.ceil(0.05 * plan.blocks / effort.tolerance))
             working = plan._replace(rough=True, blocks=blocks)
-            restart, noise = False, y.shape[1] / (WIDTH * blocks)
+            guesses, noise = (starts.SHORT,), y.shape[1] / (WIDTH * blocks)
         (own, box), *others = (
             starts.start_and_box(parameters, model, 1.0 * x, scales, guess, plan)
-            for guess in starts.GUESSES[: None if restart else 1]
+            for guess in guesses
         )
         points = [own, *([box.centre] * bool(others)), *(b.centre for _, b in others)]
         kind = Evidence if first.is_gaussian else ApproximateEvidence
@@ -109,6 +111,5 @@ def fit_with(
         posterior.adopt(plan, found)
     settled = not (isinstance(posterior, GraphPosterior) and len(posterior.unconverged))
     value = float(found.evidence()) if found else best.value
-    return FitResult(
-        fitted, posterior, value, evaluations, bool(best.converged and settled), table
-    )
+    converged, error = bool(best.converged and settled), objective.error(found)
+    return FitResult(fitted, posterior, value, evaluations, converged, table, error)

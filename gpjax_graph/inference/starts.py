@@ -45,6 +45,8 @@ GUESSES = (
     Guess(0.3, 0.1, 1.5, 0.9),
     Guess(6.0, 0.8, 1.5, 0.02),
 )
+# For the iterative solver, whose steps cost more as the lengthscale grows.
+SHORT = Guess(0.4, 0.3)
 
 
 def _kernel_ranges(
