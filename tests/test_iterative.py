@@ -112,7 +112,6 @@ def test_a_fit_ends_within_one_standard_error(name):
     )
     assert ours.converged and "±" in repr(ours) and "±" not in repr(exact)
     assert_within_one_error(ours, exact)
-    assert ours.evidence_error == ours.posterior.evidence_error
     assert abs(ours.evidence - exact.evidence) < 4 * ours.evidence_error + 1
 
 
@@ -121,6 +120,18 @@ def assert_within_one_error(ours, exact):
         scale = (lambda x: x) if name == "constant" else np.log
         error = (scale(high) - scale(value)) / 1.96
         assert abs(scale(ours.estimates[name].value) - scale(value)) < error, name
+
+
+def test_students_noise_comes_through_the_core():
+    data = posteriors("rough")[0].train_data
+    data = gpx.Dataset(data.X, data.y + 20.0 * (np.arange(len(SEEN))[:, None] < 5))
+    noise = gpx.likelihoods.StudentT(scale=0.3)
+    wanted, found = (
+        condition(prior(s, 1, lengthscale=3.0) * noise, data)(X, covariance="diagonal")
+        for s in SOLVERS
+    )
+    assert rms_ratio(found.variance, wanted.variance) < 0.02
+    assert np.sqrt(np.mean((found.mean - wanted.mean) ** 2 / wanted.variance)) < 0.02
 
 
 def test_counts_come_through_the_core():
@@ -339,12 +350,10 @@ def test_a_smoother_model_must_win_by_more_than_the_noise(monkeypatch):
 def test_the_estimators_agree_with_the_direct_solver():
     y, options = posteriors("smooth")[0].train_data.y[:, 0], {"normalise": "mean"}
     everywhere = np.arange(SIZE)
-    (mean, std), (our_mean, our_std) = (
-        GraphGPRegressor(GRAPH, covariates=X[:, 1], solver=s, smoothness=2, **options)
-        .fit(SEEN, y)
-        .predict(everywhere, return_std=True)
-        for s in SOLVERS
-    )
+    options |= {"covariates": X[:, 1], "smoothness": 2}
+    both = [GraphGPRegressor(GRAPH, solver=s, **options).fit(SEEN, y) for s in SOLVERS]
+    (mean, std), (our_mean, our_std) = (gp.predict(everywhere, True) for gp in both)
+    assert 0.5 < both[1]._fitted.error / both[1].posterior_.evidence_error < 2
     assert np.abs((our_mean - mean) / std).max() < 0.2
     assert rms_ratio(our_std**2, std**2) < 0.04  # the parameters differ too
 

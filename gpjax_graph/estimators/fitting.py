@@ -173,7 +173,7 @@ def optimised(
         noise = max(start.get("noise", 0.3), margin * design.least_noise)
         bounded = SigmoidBounded(min(noise, 50.0), low=design.least_noise, high=100.0)
         model = eqx.tree_at(lambda m: m.likelihood.obs_stddev, model, bounded)
-    result = fit_with(model, data, effort._replace(restart=not start))
+    result, error = fit_with(model, data, effort._replace(restart=not start))
     estimates = {_renamed(x.path, terms): x for x in result.estimates.values()}
     values, problem = {name: x.value for name, x in estimates.items()}, None
     if len(rows := result.posterior.unconverged):
@@ -182,8 +182,8 @@ def optimised(
         problem = (
             f"it was still moving after {result.evaluations} steps. Raise max_iter."
         )
-    found = values, result.evidence, result.evaluations, problem, estimates
-    return Fitted(structure, *found, result.evidence_error), result.posterior
+    found = values, result.evidence, result.evaluations, problem, estimates, error
+    return Fitted(structure, *found), result.posterior
 
 
 def _renamed(path: str, terms: list[str]) -> str:

@@ -40,14 +40,14 @@ def fit(
     GPJax's defaults start from the data's own scales. Each step costs a factorisation,
     and a little more per trainable number; most climbs take 5 to 15 steps.
     """
-    return fit_with(
-        model, data, Effort(check_count("max_evaluations", max_evaluations))
-    )
+    effort = Effort(check_count("max_evaluations", max_evaluations))
+    return fit_with(model, data, effort)[0]
 
 
 def fit_with(
     model: Given[Model], data: Given[gpx.Dataset], effort: Effort
-) -> FitResult:
+) -> tuple[FitResult, float]:
+    """Also the evidence's standard error as the climb saw it, which costs no solve."""
     if is_traced(model, data):
         raise TypeError(
             "fit cannot run inside jit, grad or vmap; there, optimise the "
@@ -66,8 +66,7 @@ def fit_with(
         if not parameters.size:
             posterior = condition(model, data)
             value = float(posterior.log_marginal_likelihood)
-            error = float(posterior.evidence_error) if plan.is_estimated else 0.0
-            return FitResult(model, posterior, value, 1, True, {}, error)
+            return FitResult(model, posterior, value, 1, True, {}), 0.0
         require_memory(
             64.0 * parameters.size * (parameters.size + y.size),
             f"Fitting {parameters.size:,} parameters to {y.size:,} values",
@@ -111,5 +110,6 @@ def fit_with(
         posterior.adopt(plan, found)
     settled = not (isinstance(posterior, GraphPosterior) and len(posterior.unconverged))
     value = float(found.evidence()) if found else best.value
-    converged, error = bool(best.converged and settled), objective.error(found)
-    return FitResult(fitted, posterior, value, evaluations, converged, table, error)
+    converged = bool(best.converged and settled)
+    result = FitResult(fitted, posterior, value, evaluations, converged, table)
+    return result, objective.top.error if objective.top else 0.0

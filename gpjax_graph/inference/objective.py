@@ -154,11 +154,6 @@ class Evidence:
         self.plan, self.last = self.plan._replace(rough=False), None
         return self._solve(at)
 
-    def error(self, found: Solved | Sweep | None) -> float:
-        """Of the evidence there, or else of the highest so far."""
-        assert self.top
-        return float(_solved(found).evidence_error()) if found else self.top.error
-
     def _in_likelihood(
         self, moved: Vector, step: float, slopes: Problem
     ) -> tuple[float, Array, float]:

@@ -49,7 +49,12 @@ class FitResult:
     evaluations: int
     converged: bool
     estimates: dict[str, Estimate]
-    evidence_error: float = 0.0  # by Monte Carlo, with the iterative solver
+
+    @property
+    def evidence_error(self) -> float:
+        """Its Monte Carlo standard error: 0 unless the solver is iterative."""
+        estimated = getattr(self.posterior, "solver", "") == "iterative"
+        return float(self.posterior.evidence_error) if estimated else 0.0
 
     @property
     def intervals(self) -> dict[str, tuple[float, float]]:
