@@ -183,9 +183,11 @@ def test_gpjax_can_compile_the_evidence_and_its_gradient():
 
 
 def test_means_have_derivatives_and_variances_say_that_they_have_none():
+    data = posteriors("rough")[0].train_data
+
     def predict(solver, part, lengthscale):
         model = prior(solver, 2, lengthscale=lengthscale) * gpx.likelihoods.Gaussian()
-        posterior = condition(model, posteriors("rough")[0].train_data)
+        posterior = condition(model, data)
         return posterior.means(X[:3]).sum() if part == "mean" else posterior.loo().sum()
 
     slopes = [
