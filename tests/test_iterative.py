@@ -253,6 +253,17 @@ def test_the_estimated_normaliser(u, nu):
     assert_close(found, np.sum((1 + spectrum()[0] / np.exp(u)) ** -nu), 0, rtol=0.05)
 
 
+@pytest.mark.parametrize("nu", [1, 3])
+def test_round_off_does_not_pass_for_a_negative_eigenvalue(nu):
+    """At every lengthscale, the constant vector adds exactly 1 to the trace."""
+    laplacian = Graph.from_networkx(nx.barabasi_albert_graph(600, 12, 0)).laplacian()
+    values = np.r_[0, np.linalg.eigvalsh(laplacian.toarray())[1:]]
+    normaliser = Normaliser(powers.Powers(laplacian), "indefinite")
+    for u in np.arange(-16.0, -3, 4):
+        wanted = np.sum((1 + values / np.exp(u)) ** -nu)
+        assert_close(normaliser.trace(np.array(u), nu), wanted, 0, rtol=1e-3)
+
+
 def test_the_estimated_variance_of_each_vertex():
     normaliser, (values, vectors) = (
         Normaliser(powers.Powers(GRAPH.laplacian()), ""),
@@ -328,7 +339,11 @@ def test_auto_iterates_only_where_factors_fill_in(monkeypatch):
     # A smoother model's factor is dearer still; it must not fall back to eigenpairs.
     dear = as_laplacian(expander(11_000))
     monkeypatch.setattr(rules.structure, "factor_flops", lambda x: 5e4 * x.matrix.nnz)
-    assert rules.uses_iterative(dear, 2, "mean")
+    assert all(rules.uses_iterative(dear, nu, "mean") for nu in (2, 3))
+    # Hubs stall the smoothest one, unless the Laplacian is normalised.
+    hubs = Graph.from_networkx(nx.barabasi_albert_graph(11_000, 2, seed=0))
+    both = (as_laplacian(hubs.laplacian(normalised)) for normalised in (False, True))
+    assert [rules.uses_iterative(x, 3, "mean") for x in both] == [False, True]
     # The largest graphs are told apart without an ordering.
     monkeypatch.setattr(rules.structure, "factor_bytes", None)
     assert iterates(expander(101_000))
@@ -338,7 +353,7 @@ def test_a_smoother_model_must_win_by_more_than_the_noise(monkeypatch):
     def chosen(gain):
         def optimised(_model, _terms, _design, structure, *_):
             evidence = gain * (structure.smoothness == 2)
-            return Fitted(structure, {}, evidence, 1, None, {}, 3.0), None
+            return Fitted(structure, {"lengthscale": 1}, evidence, 1, None, {}, 3), None
 
         monkeypatch.setattr(search, "optimised", optimised)
         choices = search.Choices("auto", "auto", None, "iterative", 10)

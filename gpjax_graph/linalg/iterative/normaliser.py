@@ -83,7 +83,11 @@ class Normaliser:
         first (Meyer, Musco, Musco and Woodruff, 2021).
         """
         size, accuracy = self.powers.size, Accuracy(0.1 * 0.3**power)
-        system = self.powers.system(reach)._replace(preconditioner=np.ones(size))
+        system = self.powers.system(reach)
+        # The lowest eigenvalue needs three digits more than these rough solves do.
+        system = system._replace(
+            preconditioner=np.ones(size), condition=1e3 * system.condition
+        )
 
         def weights(values: Host) -> Float[Host, "nodes k"]:
             if values.min() < 0.999:
