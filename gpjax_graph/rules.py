@@ -1,7 +1,7 @@
 """Every rule that chooses a method. docs/solvers.md states them for users.
 
-They read only sizes, the graph's pattern, the memory budget and 64-bit mode: never a
-parameter's value, a cache or a clock.
+They read only sizes, the graph's pattern and degrees, the memory budget and 64-bit
+mode: never a parameter's value, a cache or a clock.
 """
 
 import jax
@@ -19,6 +19,7 @@ _MOST_MAPPED = 4e7
 _MOST_SPARSE_FLOPS = 2e11  # for a smoother model to be worth trying
 # Operations of a factorisation per entry of L, beyond which products are far cheaper.
 _DENSE_FILL = 4e4
+_HUB = 20  # times the mean of L's diagonal
 _LARGEST_ORDERED, _FAST_MIXING = 100_000, 20_000  # vertices
 # With more rows the evidence seldom has two peaks, and starts are dear.
 MOST_FOR_RESTARTS = 500
@@ -77,9 +78,11 @@ def uses_iterative(laplacian: Laplacian, smoothness: int, normalise: str) -> boo
     # Each vertex's prior variance takes hundreds of draws, at several lengthscales.
     flops = structure.factor_flops(laplacian) / (100 if normalise == "vertex" else 1)
     fill = flops / max(laplacian.matrix.nnz, 1)
-    # Products slow down with the smoothness too. At 2 they still beat every method but
-    # a cheap factor; at 3, hubs can stall them.
-    wary = smoothness == 3 or uses_precision(laplacian, smoothness)
+    # Products slow down with the smoothness too, but still beat every method except a
+    # cheap factor, unless hubs stall them.
+    degrees = laplacian.matrix.diagonal()
+    stalls = smoothness == 3 and degrees.max() > _HUB * degrees.mean()
+    wary = stalls or uses_precision(laplacian, smoothness)
     bar = _DENSE_FILL * (smoothness**2 if wary else 1)
     return smoothness**3 * flops > 1e10 and fill > bar
 
