@@ -146,7 +146,10 @@ class Search:
         margin = _CLEAR if self.design.likelihood in COUNTS else 0.01
         for nu in rest:
             smoother = best.structure._replace(smoothness=nu)
-            best = self._challenge(best, smoother, best.values, margin)
+            start = dict(best.values)
+            if self.iterates:  # a smoother field fits shorter, and a long start is dear
+                start["lengthscale"] /= 2
+            best = self._challenge(best, smoother, start, margin)
             if best.structure != smoother:
                 break
         return best
