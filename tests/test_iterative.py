@@ -115,6 +115,22 @@ def test_a_fit_ends_within_one_standard_error(name):
     assert abs(ours.evidence - exact.evidence) < 4 * ours.evidence_error + 1
 
 
+def test_a_fit_sees_small_components_at_a_long_lengthscale():
+    """Beside lone vertices, pairs leave residuals that look tiny."""
+    network = nx.barabasi_albert_graph(800, 6, seed=0)
+    network.add_edges_from((k, k + 1) for k in range(800, 840, 2))
+    network.add_nodes_from(range(840, 860))
+    kernel = GraphKernel(network, lengthscale=Fixed(300.0), smoothness=Fixed(2))
+    x = np.arange(0.0, 860, 2)[:, None]
+    y = np.random.default_rng(0).normal(0, np.where(x < 800, 0.7, 3))
+    data, zero = gpx.Dataset(x, y), gpx.mean_functions.Zero()
+    exact, ours = (
+        fit(GraphPrior(kernel, zero, solver=s) * gpx.likelihoods.Gaussian(), data)
+        for s in SOLVERS
+    )
+    assert_within_one_error(ours, exact)
+
+
 def assert_within_one_error(ours, exact):
     for name, (value, _, high, *_) in exact.estimates.items():
         scale = (lambda x: x) if name == "constant" else np.log

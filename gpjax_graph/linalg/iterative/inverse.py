@@ -16,7 +16,8 @@ from gpjax_graph.linalg.iterative.sampling import Stream, average, signs
 from gpjax_graph.typing import Array, Scalar, T
 
 TOLERANCE = 0.015  # of standard deviations, root mean square; the normaliser adds 0.01
-EXACT, FOR_FITTING = Accuracy(1e-7, 1e-6), Accuracy(1e-4)
+# Without a bound on the error, a long lengthscale hides the levels of small components.
+EXACT, FOR_FITTING = Accuracy(1e-7, 1e-6), Accuracy(1e-4, 0.1)
 _FOR_DRAWS = Accuracy(1e-3, 2e-2)
 
 
