@@ -64,6 +64,11 @@ def uses_precision(laplacian: Laplacian, smoothness: int) -> bool:
     )
 
 
+def _has_hubs(laplacian: Laplacian) -> bool:
+    degrees = laplacian.matrix.diagonal()
+    return bool(degrees.max() > _HUB * degrees.mean())
+
+
 def uses_iterative(laplacian: Laplacian, smoothness: int, normalise: str) -> bool:
     """Whether an exact method would not fit, or would cost far more."""
     if not (jax.config.jax_enable_x64 and laplacian.is_attractive):
@@ -80,8 +85,7 @@ def uses_iterative(laplacian: Laplacian, smoothness: int, normalise: str) -> boo
     fill = flops / max(laplacian.matrix.nnz, 1)
     # Products slow down with the smoothness too, but still beat every method except a
     # cheap factor, unless hubs stall them.
-    degrees = laplacian.matrix.diagonal()
-    stalls = smoothness == 3 and degrees.max() > _HUB * degrees.mean()
+    stalls = smoothness == 3 and laplacian.derived(_has_hubs)
     wary = stalls or uses_precision(laplacian, smoothness)
     bar = _DENSE_FILL * (smoothness**2 if wary else 1)
     return smoothness**3 * flops > 1e10 and fill > bar
